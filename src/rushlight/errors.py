@@ -1,0 +1,29 @@
+"""Every refusal that Rushlight makes."""
+
+
+class Error(Exception):
+    """The base of all of Rushlight's errors."""
+
+
+class FileError(Error):
+    """A file cannot be read or written."""
+
+
+class FormatError(Error):
+    """A file is damaged, inconsistent or of another kind."""
+
+
+class UnsupportedError(Error):
+    """A valid program needs something that Rushlight cannot do."""
+
+
+class ExportError(Error):
+    """A model cannot be turned into a program."""
+
+
+class InputError(Error, ValueError):
+    """An argument has the wrong type, shape or value."""
+
+
+class ExecutionError(Error):
+    """A method stopped while running, as on an index out of range."""
