@@ -1,0 +1,1 @@
+"""Race Rushlight against other runtimes: `python -m benchmarks --help`."""
