@@ -1,0 +1,132 @@
+"""What `.pte` and `.ptd` files share: a FlatBuffer, a header spliced into it, then segments."""
+
+import math
+import struct
+from collections.abc import Iterable
+from typing import TypeVar
+
+from rushlight.errors import FormatError, InputError
+from rushlight.formats.cord import BytesLike, Cord
+from rushlight.formats.named_data import DataPayload
+from rushlight.formats.schema import DataSegment
+
+T = TypeVar("T")
+
+PROGRAM_IDENTIFIER = b"ET12"
+DATA_IDENTIFIER = b"FT01"
+HEADER_START = 8  # after the root offset and the identifier
+SEGMENT_ALIGNMENT = 128
+
+_KINDS = {PROGRAM_IDENTIFIER: "a program (.pte)", DATA_IDENTIFIER: "a data file (.ptd)"}
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer (fetch the real file with `git lfs pull`)",
+    b"PK\x03\x04": "a zip archive, such as a .pt or .pt2 (export it first)",
+}
+
+
+def check_identifier(data: memoryview, name: str, expected: bytes) -> None:
+    require_size(data, name, HEADER_START, at_least=True)
+    start = bytes(data[:32])
+    found = start[4:8]
+    if found == expected:
+        return
+    lookalike = next((kind for mark, kind in _LOOKALIKES.items() if start.startswith(mark)), None)
+    if kind := _KINDS.get(found, lookalike):
+        raise FormatError(f"{name} is {kind}, not {_KINDS[expected]}")
+    same_family = found[:2] == expected[:2] and found[2:].isdigit()
+    verdict = "is in another version of the format of" if same_family else "is not"
+    raise FormatError(
+        f"{name} {verdict} {_KINDS[expected]}: its identifier is {repr(found)[1:]}, "
+        f"not {expected.decode()!r}"
+    )
+
+
+def check_version(name: str, version: int) -> None:
+    if version > 0:
+        raise FormatError(
+            f"{name} needs a newer Rushlight: it has version {version}, and the newest known is 0"
+        )
+
+
+def require_size(
+    data: memoryview, name: str, size: int, *, at_least: bool = False, detail: str = ""
+) -> None:
+    if len(data) < size:
+        expected = f"at least {size:,}" if at_least else f"{size:,}"
+        raise FormatError(
+            f"{name} is truncated: expected {expected} bytes, found {len(data):,}{detail}"
+        )
+
+
+def read_header(data: memoryview, name: str, layout: struct.Struct) -> tuple[int, ...]:
+    require_size(data, name, HEADER_START + layout.size, at_least=True)
+    return layout.unpack_from(data, HEADER_START)
+
+
+def item_at(items: list[T], index: int, name: str, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise FormatError(f"{name} is damaged: {what} is number {index}, of {len(items)}")
+    return items[index]
+
+
+def by_key(pairs: Iterable[tuple[str, T]], name: str) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for key, value in pairs:
+        if key in found:
+            raise FormatError(f"{name} is damaged: it has two entries named {key!r}")
+        found[key] = value
+    return found
+
+
+def round_up(size: int, alignment: int) -> int:
+    return size + -size % alignment
+
+
+def check_alignment(alignment: int, what: str) -> int:
+    if alignment <= 0 or alignment & (alignment - 1):
+        raise InputError(f"{what} must be a power of two, got {alignment}")
+    return alignment
+
+
+class SegmentWriter:
+    """Lays out segments, and joins them to the FlatBuffer that lists them."""
+
+    def __init__(self, alignment: int) -> None:
+        if alignment <= 0:
+            raise InputError(f"segment_alignment must be positive, got {alignment}")
+        self.table: list[DataSegment] = []
+        self.data = Cord()
+        self._alignment = alignment
+        # The base suits every segment, so that alignments hold from the start of the file.
+        self._base_alignment = alignment
+
+    def add(self, data: BytesLike | Cord, alignment: int = 1) -> int:
+        alignment = math.lcm(self._alignment, alignment)
+        self._base_alignment = math.lcm(self._base_alignment, alignment)
+        offset = self.data.align(alignment)
+        self.data.append(data)
+        self.table.append(DataSegment(offset, len(self.data) - offset))
+        return len(self.table) - 1
+
+    def add_payload(self, payload: DataPayload) -> dict[str, int]:
+        """Add each buffer that a key names, once, and return each key's segment."""
+        alignments: dict[int, int] = {}
+        for key, entry in payload.named_data.items():
+            index = entry.buffer_index
+            if not 0 <= index < len(payload.buffers):
+                raise InputError(f"{key!r} names buffer {index}, of {len(payload.buffers)}")
+            alignments[index] = math.lcm(alignments.get(index, 1), entry.alignment or 1)
+        segments = {i: self.add(payload.buffers[i], needed) for i, needed in alignments.items()}
+        return {key: segments[entry.buffer_index] for key, entry in payload.named_data.items()}
+
+    def base(self, tables_end: int) -> int:
+        return round_up(tables_end, self._base_alignment)
+
+    def join(self, flatbuffer: bytearray, header: bytes) -> Cord:
+        """The whole file. Only the root offset spans the header, so only it moves."""
+        (root,) = struct.unpack_from("<I", flatbuffer)
+        file = Cord(struct.pack("<I", root + len(header)) + flatbuffer[4:HEADER_START] + header)
+        file.append(memoryview(flatbuffer)[HEADER_START:])
+        file.align(self._base_alignment)
+        file.append(self.data)
+        return file

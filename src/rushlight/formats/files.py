@@ -1,0 +1,76 @@
+"""Files on disk: mapped for reading, and replaced whole or not at all."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+
+from rushlight.errors import FileError
+from rushlight.formats.cord import BytesLike, Cord
+
+FilePath = str | os.PathLike[str]
+
+
+def map_file(path: FilePath) -> memoryview:
+    """A read-only view of the file, which stays mapped while any view of it lives."""
+    with _reporting("read", path):
+        _require_regular(os.stat(path))
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                raise OSError("it is empty")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def write_atomically(path: FilePath, data: Cord | BytesLike, *, sync: bool = True) -> None:
+    """Replace `path`. `sync=False` skips the wait for the disk, for files that can be remade."""
+    write_together({path: data}, sync=sync)
+
+
+def write_together(files: Mapping[FilePath, Cord | BytesLike], *, sync: bool = True) -> None:
+    """Replace several files, none of them before all have been written in full."""
+    with ExitStack() as cleanup:
+        drafts = []
+        for path, data in files.items():
+            with _reporting("write", path):
+                target = os.path.realpath(path)  # so that a symbolic link stays one
+                draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.tmp")
+                cleanup.callback(_discard, draft)
+                _write_draft(draft, target, Cord(data), sync)
+                drafts.append((path, draft, target))
+        for path, draft, target in drafts:
+            with _reporting("write", path):
+                os.replace(draft, target)
+
+
+def _write_draft(draft: str, target: str, data: Cord, sync: bool) -> None:
+    existing = os.stat(target) if os.path.exists(target) else None
+    if existing:
+        _require_regular(existing)
+    with open(draft, "xb") as file:
+        if existing:
+            os.chmod(draft, stat.S_IMODE(existing.st_mode))
+        data.write_to_file(file)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _discard(draft: str) -> None:
+    with suppress(OSError):
+        os.remove(draft)
+
+
+def _require_regular(status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise OSError("it is a folder")
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError("it is not a regular file")
+
+
+@contextmanager
+def _reporting(action: str, path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot {action} {os.fspath(path)}: {error.strerror or error}") from error
