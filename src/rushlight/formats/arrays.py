@@ -21,7 +21,7 @@ def borrow_array(value: Any) -> np.ndarray:
     try:
         if torch is not None and isinstance(value, torch.Tensor):
             # As integers, since torch will not hand bfloat16 or float8 to NumPy.
-            dtype = dtype_named(str(value.dtype).removeprefix("torch."))
+            dtype = dtype_named(str(value.dtype))
             bits = getattr(torch, f"int{8 * dtype.itemsize}", value.dtype)
             return value.detach().resolve_conj().resolve_neg().view(bits).numpy().view(dtype)
         return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)

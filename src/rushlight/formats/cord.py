@@ -20,7 +20,7 @@ def byte_view(data: BytesLike) -> bytes | memoryview:
         if hasattr(data, "__array_interface__") and data.flags.c_contiguous:
             data = data.reshape(-1).view("uint8")
         view = memoryview(data)
-        return view.cast("B").toreadonly() if view.nbytes else b""
+        return view.cast("B") if view.nbytes else b""
     except (TypeError, ValueError) as error:
         raise NotBytesError(f"expected contiguous bytes, got {type(data).__name__}") from error
 

@@ -1,6 +1,7 @@
 """The type, sizes and dim order of stored bytes."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from rushlight.errors import InputError
@@ -9,6 +10,12 @@ from rushlight.formats.scalar_types import ScalarType, byte_size, numpy_dtype, s
 from rushlight.formats.tables.declaration import Int32, UInt8
 
 MAX_RANK = 16
+
+
+class TensorShapeDynamism(IntEnum):
+    STATIC = 0
+    DYNAMIC_BOUND = 1  # the stored sizes are upper bounds
+    DYNAMIC_UNBOUND = 2
 
 
 @dataclass

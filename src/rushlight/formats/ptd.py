@@ -68,7 +68,7 @@ class DataFile:
     """The bytes of a `.ptd`, borrowed and fully checked."""
 
     def __init__(self, data: BytesLike, name: str) -> None:
-        self.data = memoryview(byte_view(data))
+        self.data = memoryview(byte_view(data)).toreadonly()
         self.name = name
         self.entries = _read_entries(self.data, name)
         for key, (span, layout) in self.entries.items():
@@ -84,7 +84,7 @@ class DataFile:
         if key is None or key not in self.entries:
             raise FormatError(f"{self.name} has no tensor {key!r}")
         span, layout = self.entries[key]
-        needed = TensorLayout(tensor.scalar_type, list(tensor.sizes), list(tensor.dim_order))
+        needed = tensor.tensor_layout
         if layout != needed:
             raise FormatError(
                 f"{self.name} does not fit the program: {key!r} is {layout or 'not a tensor'}, "

@@ -40,7 +40,7 @@ class ProgramFile:
     """A program's bytes, borrowed. Opening checks headers and sizes; `verify` checks the rest."""
 
     def __init__(self, data: BytesLike, name: str) -> None:
-        self.data = memoryview(byte_view(data))
+        self.data = memoryview(byte_view(data)).toreadonly()
         self.name = name
         container.check_identifier(self.data, name, PROGRAM_IDENTIFIER)
         tables_end, base = self._read_header()

@@ -82,6 +82,8 @@ def numpy_dtype(member: ScalarType) -> np.dtype:
 
 
 def dtype_named(name: str) -> np.dtype:
+    """The type that NumPy or torch prints as `name`."""
+    name = name.removeprefix("torch.")
     if name not in _BY_NAME:
         raise UnsupportedError(f"tensors of type {name} are not supported")
     if name in np.sctypeDict:

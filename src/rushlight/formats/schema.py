@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
+from rushlight.formats.layout import TensorLayout
+from rushlight.formats.layout import TensorShapeDynamism as TensorShapeDynamism
 from rushlight.formats.scalar_types import ScalarType as ScalarType
 from rushlight.formats.tables.declaration import (
     Blob,
@@ -20,12 +22,6 @@ from rushlight.formats.tables.declaration import (
     UInt32,
     UInt64,
 )
-
-
-class TensorShapeDynamism(IntEnum):
-    STATIC = 0
-    DYNAMIC_BOUND = 1  # the stored sizes are upper bounds
-    DYNAMIC_UNBOUND = 2
 
 
 class TensorDataLocation(IntEnum):
@@ -75,6 +71,10 @@ class Tensor:
     allocation_info: AllocationDetails | None
     shape_dynamism: TensorShapeDynamism
     extra_tensor_info: ExtraTensorInfo | None = None
+
+    @property
+    def tensor_layout(self) -> TensorLayout:
+        return TensorLayout(self.scalar_type, list(self.sizes), list(self.dim_order))
 
     @property
     def external_key(self) -> str | None:

@@ -5,7 +5,6 @@ from typing import Any, NoReturn, Protocol
 
 from rushlight.errors import FormatError
 from rushlight.formats import schema
-from rushlight.formats.layout import TensorLayout
 from rushlight.formats.metadata import Extent, InputInfo, MethodInfo, Range
 from rushlight.formats.span import Span
 
@@ -90,7 +89,7 @@ class _Verifier:
                 self.check_references((i for i in items if i != -1), schema.Tensor, schema.Null)
 
     def check_tensor(self, tensor: schema.Tensor) -> None:
-        layout = TensorLayout(tensor.scalar_type, tensor.sizes, tensor.dim_order)
+        layout = tensor.tensor_layout
         if fault := layout.fault():
             self.fail(fault)
         if tensor.storage_offset:
