@@ -1,0 +1,1 @@
+"""The `rushlight` command: `main` declares the arguments, and each command has a module."""

@@ -1,0 +1,157 @@
+"""The commands' arguments and help. Each imports its work only when it runs, to start quickly."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+import rushlight
+from rushlight.cli.printing import plain
+
+_PATH = click.Path(path_type=Path, readable=False)
+
+_model = click.argument("model", type=_PATH)
+_method = click.option("--method", metavar="NAME", help="The method to call.  [default: forward]")
+_threads = click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="[default: one for each core]"
+)
+_data = click.option(
+    "--data", type=_PATH, multiple=True, help="A .ptd file of weights.  [default: the model's own]"
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(rushlight.__version__)
+def commands() -> None:
+    """Export PyTorch models to .pte files, and run them without PyTorch.
+
+    \b
+    Examples:
+      rushlight export microsoft/resnet-50 -o resnet.pte
+      rushlight run resnet.pte photo.jpg
+    """
+
+
+@commands.command()
+@click.argument("source")
+@click.option("-o", "--output", type=_PATH, required=True, help="The .pte file to write.")
+@click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
+@click.option("-v", "--verbose", is_flag=True, help="Show PyTorch's logs, and any traceback.")
+def export(**options: Any) -> None:
+    """Turn a PyTorch model into a .pte file.
+
+    \b
+    SOURCE is one of:
+      a Hugging Face name or folder  an image classifier, or a text encoder or classifier
+      file.py:function               returns (module, example_inputs[, dynamic_shapes]),
+                                     or an ExportedProgram
+      file.pt2                       saved by torch.export.save
+
+    \b
+    Examples:
+      rushlight export microsoft/resnet-50 -o resnet.pte
+      rushlight export sentence-transformers/all-MiniLM-L6-v2 -o minilm.pte
+      rushlight export my_model.py:build -o model.pte
+    """
+    from rushlight.cli.export import export
+
+    export(**options)
+
+
+@commands.command()
+@_model
+@click.argument("inputs", type=_PATH, nargs=-1)
+@click.option("-o", "--output", type=_PATH, help="Save the results in this .npz file.")
+@_method
+@_threads
+@_data
+@_json
+def run(**options: Any) -> None:
+    """Run a model once, on pictures or arrays.
+
+    A .npy file is the next input, and a .npz file gives inputs by name. So is a picture, if the
+    model carries its preprocessing.
+
+    \b
+    Examples:
+      rushlight run resnet.pte photo.jpg
+      rushlight run model.pte x.npy y.npy -o results.npz
+      rushlight run minilm.pte tokens.npz --json
+    """
+    from rushlight.cli.run import run
+
+    run(**options)
+
+
+@commands.command()
+@_model
+@click.argument("inputs", type=_PATH, nargs=-1)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0, 3600),
+    metavar="S",
+    default=2.0,
+    help="How long to measure for.  [default: 2]",
+)
+@_method
+@_threads
+@_data
+@_json
+def bench(**options: Any) -> None:
+    """Time a model on this machine.
+
+    INPUTS are as for `run`. Without them, each input is made up at its largest shape.
+
+    \b
+    Examples:
+      rushlight bench resnet.pte --threads 1
+      rushlight bench minilm.pte tokens.npz --json
+    """
+    from rushlight.cli.bench import bench
+
+    bench(**options)
+
+
+@commands.command()
+@_model
+@_json
+def inspect(**options: Any) -> None:
+    """Show a file's methods, operators and sizes.
+
+    Nothing is compiled, so this also works on programs that Rushlight cannot run.
+
+    \b
+    Examples:
+      rushlight inspect resnet.pte
+      rushlight inspect resnet.pte --json
+    """
+    from rushlight.cli.inspect import inspect
+
+    inspect(**options)
+
+
+def main(prog_name: str | None = None) -> NoReturn:
+    """Run a command. A refusal exits with 1 and a wrong argument with 2, after one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(commands.main(prog_name=prog_name, standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "rushlight"
+        _fail(f"{error.format_message()} See `{command} --help`.", 2)
+    except rushlight.Error as error:
+        _fail(str(error), 1)
+    except click.Abort:
+        _fail("interrupted", 130)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    line = " ".join(part.strip() for part in message.split("\n") if part.strip())
+    click.echo(f"error: {plain(line)}", err=True)
+    sys.exit(status)

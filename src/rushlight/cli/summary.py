@@ -1,0 +1,93 @@
+"""What `inspect` reports about a program, as JSON."""
+
+from collections import Counter
+from dataclasses import astuple
+from typing import Any
+
+from rushlight.formats import schema
+from rushlight.formats.metadata import METADATA_KEY, Extent, InputInfo, MethodInfo
+from rushlight.formats.pte import ProgramFile
+from rushlight.formats.scalar_types import byte_size, numpy_dtype
+
+_SCALARS = {schema.Int: "int", schema.Double: "float", schema.Bool: "bool", schema.String: "str"}
+
+
+def summarize(file: ProgramFile) -> dict[str, Any]:
+    file.verify()
+    return {
+        "file": file.name,
+        "bytes": _sizes(file),
+        "methods": [_method(file, plan) for plan in file.program.execution_plan],
+        "properties": file.metadata.properties,
+    }
+
+
+def _sizes(file: ProgramFile) -> dict[str, int]:
+    """Methods may share what they store, and it is counted once."""
+    plans = file.program.execution_plan
+    tensors = [v.val for plan in plans for v in plan.values if isinstance(v.val, schema.Tensor)]
+    spans = {
+        "weights": {file.tensor_span(tensor) for tensor in tensors},
+        "delegates": {file.delegate_span(item) for plan in plans for item in plan.delegates},
+        "named_data": {span for key, span in file.named_data.items() if key != METADATA_KEY},
+    }
+    external = {t.external_key: byte_size(t.scalar_type, t.sizes) for t in tensors}
+    return {
+        "file": len(file.data),
+        **{part: sum(span.size for span in found if span) for part, found in spans.items()},
+        "external_weights": sum(size for key, size in external.items() if key is not None),
+    }
+
+
+def _method(file: ProgramFile, plan: schema.ExecutionPlan) -> dict[str, Any]:
+    info = file.metadata.methods.get(plan.name, MethodInfo())
+    described = info.inputs or [InputInfo(f"input_{i}", None) for i in range(len(plan.inputs))]
+    calls = [item.instr_args for chain in plan.chains for item in chain.instructions]
+    names = [f"{item.name}.{item.overload}".removesuffix(".") for item in plan.operators]
+    operators = Counter(names[c.op_index] for c in calls if isinstance(c, schema.KernelCall))
+    delegates = Counter(
+        plan.delegates[c.delegate_index].id for c in calls if isinstance(c, schema.DelegateCall)
+    )
+    return {
+        "name": plan.name,
+        "inputs": [
+            _input(plan.values[index].val, port, info)
+            for index, port in zip(plan.inputs, described, strict=True)
+        ],
+        "outputs": [
+            _port(f"output_{i}", plan.values[index].val) for i, index in enumerate(plan.outputs)
+        ],
+        "operators": dict(operators.most_common()),
+        "delegates": dict(delegates.most_common()),
+        "planned_bytes": sum(plan.non_const_buffer_sizes[1:]),
+    }
+
+
+def _port(name: str, value: schema.KernelTypes) -> dict[str, Any]:
+    """A dynamic tensor's `shape` holds its upper bounds."""
+    if not isinstance(value, schema.Tensor):
+        return {"name": name, "type": _SCALARS.get(type(value), type(value).__name__)}
+    return {
+        "name": name,
+        "type": "tensor",
+        "dtype": numpy_dtype(value.scalar_type).name,
+        "shape": value.sizes,
+        "dynamic": value.shape_dynamism != schema.TensorShapeDynamism.STATIC,
+    }
+
+
+def _input(value: schema.KernelTypes, described: InputInfo, info: MethodInfo) -> dict[str, Any]:
+    port = _port(described.name, value)
+    if type(value) in _SCALARS:
+        port["value"] = repr(astuple(value)[0])
+    if described.shape is not None:
+        port["minimum"], port["shape"] = (
+            [_size(axis, info, end) for axis in described.shape] for end in ("minimum", "maximum")
+        )
+    return port
+
+
+def _size(axis: int | Extent, info: MethodInfo, end: str) -> int:
+    if isinstance(axis, int):
+        return axis
+    return axis.scale * getattr(info.symbols[axis.symbol], end) + axis.offset

@@ -1,0 +1,28 @@
+"""Where a model comes from: a `.pt2`, a Python function or Hugging Face. Needs torch."""
+
+from pathlib import Path
+
+from rushlight.errors import ExportError
+from rushlight.sources import local
+from rushlight.sources.source import Source
+
+__all__ = ["Source", "load_source"]
+
+
+def load_source(name: str) -> Source:
+    file, _, function = name.rpartition(":")
+    path = Path(name)
+    if file.endswith(".py"):
+        return local.from_function(Path(file), function)
+    if path.suffix == ".pt2":
+        return local.from_archive(path)
+    if path.suffix == ".py":
+        raise ExportError(f"name the function that builds the model, as in {name}:build")
+    if path.is_file():
+        raise ExportError(
+            f"{name} is not a .pt2 file; to export weights, write a function that loads them "
+            "and returns (module, example_inputs), and give it as file.py:function"
+        )
+    from rushlight.sources import hugging_face  # Importing transformers takes seconds.
+
+    return hugging_face.from_pretrained(name)

@@ -1,0 +1,86 @@
+"""Image classifiers, text classifiers and text encoders from a Hugging Face name or folder."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from rushlight.errors import ExportError
+from rushlight.preprocessing.labels import Labels
+from rushlight.sources.image_processors import picture_steps
+from rushlight.sources.source import Source
+
+_IMAGE_CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher")
+_TEXT_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_EXAMPLE_LENGTH = 8
+
+
+def from_pretrained(name: str) -> Source:
+    config = _load(transformers.AutoConfig, name, "configuration")
+    architecture = (config.architectures or ["Model"])[0]
+    if architecture.endswith(_IMAGE_CLASSIFIERS):
+        return _image_classifier(name)
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes:
+        if architecture.endswith("ForSequenceClassification"):
+            model = _model(transformers.AutoModelForSequenceClassification, name, "logits")
+            return _text_source(name, model, _labels(config))
+        if architecture.endswith("ForTokenClassification"):
+            model = _model(transformers.AutoModelForTokenClassification, name, "logits")
+            return _text_source(name, model, _labels(config))
+        if architecture.endswith(_TEXT_ENCODERS):
+            model = _model(transformers.AutoModel, name, "last_hidden_state")
+            return _text_source(name, model, {})
+    raise ExportError(
+        f"{name} ({config.model_type}, {architecture}) is not an image classifier, or a BERT-like "
+        "text encoder or classifier; write a function that returns (module, example_inputs), "
+        "and give it as file.py:function"
+    )
+
+
+def _image_classifier(name: str) -> Source:
+    processor = _load(transformers.AutoImageProcessor, name, "image processor", backend="pil")
+    steps = picture_steps(processor)
+    model = _model(transformers.AutoModelForImageClassification, name, "logits")
+    example = torch.zeros(1, 3, *steps.crop)
+    return Source(model, (example,), properties=steps.properties() | _labels(model.config))
+
+
+def _text_source(name: str, model: Any, properties: dict[str, Any]) -> Source:
+    """The model takes what its tokenizer gives, for one text of any length that both allow."""
+    tokenizer = _load(transformers.AutoTokenizer, name, "tokenizer")
+    longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
+    length = torch.export.Dim("length", min=1, max=longest)
+    shape = (1, min(_EXAMPLE_LENGTH, longest))
+    inputs = {key: torch.zeros(shape, dtype=torch.int64) for key in tokenizer.model_input_names}
+    return Source(model, (), inputs, {key: {1: length} for key in inputs}, properties)
+
+
+def _model(loader: Any, name: str, output: str) -> Any:
+    """The model in float32, returning one field of its output."""
+    model, report = _load(loader, name, "weights", dtype=torch.float32, output_loading_info=True)
+    # transformers would fill these with random numbers. An encoder's pooler is never run.
+    unused = "pooler." if output == "last_hidden_state" else ()
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith(unused))
+    if missing:
+        raise ExportError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+    model.config.return_dict = True
+    model.register_forward_hook(lambda module, inputs, result: result[output])
+    return model
+
+
+def _labels(config: Any) -> dict[str, Any]:
+    if config.problem_type == "regression" or config.num_labels < 2:
+        return {}
+    names = [str(config.id2label.get(index, index)) for index in range(config.num_labels)]
+    return Labels(names, config.problem_type == "multi_label_classification").properties()
+
+
+def _load(loader: Any, name: str, part: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ExportError(
+            f"cannot load the {part} of the Hugging Face model or folder {name}: {reason}"
+        ) from error
