@@ -1,0 +1,92 @@
+"""The benchmarks' command line."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import click
+
+from benchmarks import race, startup, tables
+from benchmarks.engines import ENGINES
+from benchmarks.models import MODELS
+from benchmarks.workspace import Workspace
+
+
+@click.command()
+@click.argument("task", type=click.Choice(["race", "startup", "prepare"]), default="race")
+@click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
+@click.option("-e", "--engine", "engines", type=click.Choice(list(ENGINES)), multiple=True)
+@click.option("-t", "--threads", type=click.IntRange(min=1), multiple=True)
+@click.option("--seconds", default=0.8, show_default=True, help="The length of a measurement.")
+@click.option("--export", is_flag=True, help="Export Rushlight's files again.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
+@click.option(
+    "--work",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default="build/benchmarks",
+    show_default=True,
+    help="Where exported files are kept for the next run.",
+)
+@click.pass_context
+def main(
+    context: click.Context,
+    task: str,
+    models: Sequence[str],
+    engines: Sequence[str],
+    threads: Sequence[int],
+    seconds: float,
+    export: bool,
+    as_json: bool,
+    work: Path,
+) -> None:
+    """Measure Rushlight against ExecuTorch with XNNPACK, ONNX Runtime and OpenVINO.
+
+    \b
+    race     Latency: all models, on 1 and 2 threads. The default.
+    startup  Export time, and process start to first result: MobileNetV2 on 2 threads.
+    prepare  Only export the files that a race needs.
+
+    Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
+    """
+    workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())))
+    engines = engines or list(ENGINES)
+    results: Sequence[race.Heat | startup.Startup]
+    if task == "startup":
+        results = reports = [
+            startup.run(workspace, model, engines, count)
+            for model in models or ["mobilenet_v2"]
+            for count in threads or [2]
+        ]
+        document: object = {"startups": [asdict(report) for report in reports]}
+        printed = [table for report in reports for table in startup.tables(report)]
+    else:
+        models = models or list(MODELS)
+        workspace.prepare(models, engines, export)
+        if task == "prepare":
+            return
+        races = {n: race.run(workspace, models, engines, n, seconds) for n in threads or [1, 2]}
+        results = all_heats = [heat for heats in races.values() for heat in heats]
+        document = {
+            "heats": [asdict(heat) | {"ratios": heat.ratios()} for heat in all_heats],
+            "geometric_means": {n: race.mean_ratios(heats) for n, heats in races.items()},
+        }
+        printed = [race.table(heats) for heats in races.values()]
+
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        tables.show(printed)
+    misses = [
+        f"{engine} on {result.model} by {error:.1e} (threads: {result.threads})"
+        for result in results
+        for engine, error in result.errors.items()
+        if not workspace.is_right(error)
+    ]
+    if misses:
+        raise click.ClickException("answers differ from PyTorch's: " + "; ".join(misses))
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")

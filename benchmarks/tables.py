@@ -1,0 +1,17 @@
+"""Tables in Markdown's shape, ready to paste into the docs."""
+
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def figures_table(title: str, headers: Sequence[str]) -> Table:
+    figures = [Column(header, justify="right") for header in headers[1:]]
+    return Table(headers[0], *figures, title=title, box=box.MARKDOWN)
+
+
+def show(tables: Iterable[Table]) -> None:
+    # Wide enough that no figure is cut short to fit a terminal.
+    Console(width=200).print(*tables)

@@ -1,0 +1,76 @@
+"""The folder of exported files, and the processes that make and measure them."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks import exporters
+from benchmarks.engines import ENGINES, OURS
+
+# The largest error allowed, as a share of the largest output, by precision.
+TOLERANCES = {"fp32": 1e-4}
+
+# OpenVINO reports its use unless CI is true.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CI": "true"}
+
+
+def note(text: str) -> None:
+    click.echo(text, err=True)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    # Rushlight's compile cache, which is never the user's own.
+    cache: Path
+    precision: str = "fp32"
+
+    def file(self, model: str, engine: str) -> str:
+        suffix = exporters.EXPORTERS[self.precision][ENGINES[engine].file_format].suffix
+        return str(self.folder / f"{model}.{self.precision}.{suffix}")
+
+    def example(self, model: str) -> str:
+        return str(self.folder / f"{model}.npz")
+
+    def is_right(self, error: float) -> bool:
+        return error <= TOLERANCES[self.precision]
+
+    def prepare(self, models: Iterable[str], engines: Iterable[str], export_ours: bool) -> None:
+        """Take PyTorch's answers afresh, and export the files that are missing."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        note("Running eager PyTorch")
+        self.call(exporters.write_examples, {model: self.example(model) for model in models})
+        for model in models:
+            for engine in engines:
+                if not Path(self.file(model, engine)).exists() or (export_ours and engine == OURS):
+                    self.export(model, engine)
+
+    def export(self, model: str, engine: str) -> dict[str, float]:
+        note(f"Exporting {model} for {engine}")
+        file_format, path = ENGINES[engine].file_format, self.file(model, engine)
+        return self.call(exporters.export, model, self.precision, file_format, path)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a function in a new process, since an engine's idle threads spin."""
+        target = [function.__module__, function.__name__, json.dumps(arguments)]
+        child = subprocess.run(
+            [sys.executable, "-m", "benchmarks.child", *target],
+            cwd=Path(__file__).parent.parent,
+            env=os.environ | NO_TELEMETRY | {"RUSHLIGHT_CACHE": str(self.cache)},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if child.returncode:
+            raise click.ClickException(
+                f"{function.__name__}{arguments} ended with status {child.returncode}:\n"
+                + "\n".join(child.stderr.splitlines()[-20:])
+            )
+        return json.loads(child.stdout.splitlines()[-1])
