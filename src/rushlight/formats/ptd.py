@@ -112,8 +112,9 @@ def _read_entries(data: memoryview, name: str) -> dict[str, Entry]:
             raise FormatError(f"{name} is damaged: {key!r} lies outside its segments")
         if layout is not None:
             _check_layout(layout, key, name)
-    lost = [(span.offset, key) for key, (span, _) in entries.items() if span.end > len(data)]
-    detail = f"; the first tensor cut off is {min(lost)[1]!r}" if lost else ""
+    lost = [key for key, entry in entries.items() if entry.span.end > len(data)]
+    first = min(lost, key=lambda key: entries[key].span.offset, default=None)
+    detail = "" if first is None else f"; the first tensor cut off is {first!r}"
     container.require_size(data, name, file_size, detail=detail)
     return entries
 
