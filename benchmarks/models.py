@@ -58,7 +58,9 @@ def _autoencoder() -> Built:
 def _mobilenet_v2() -> Built:
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
-    model = MobileNetV2ForImageClassification(MobileNetV2Config(num_labels=1000, tf_padding=False))
+    config = MobileNetV2Config(tf_padding=False)
+    config.num_labels = 1000
+    model = MobileNetV2ForImageClassification(config)
     return _with_statistics(_OneOutput(model, "logits"), torch.randn(1, 3, 224, 224))
 
 

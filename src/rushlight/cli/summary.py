@@ -8,6 +8,7 @@ from rushlight.formats import schema
 from rushlight.formats.metadata import METADATA_KEY, Extent, InputInfo, MethodInfo
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import byte_size, numpy_dtype
+from rushlight.formats.span import Span
 
 _SCALARS = {schema.Int: "int", schema.Double: "float", schema.Bool: "bool", schema.String: "str"}
 
@@ -26,7 +27,7 @@ def _sizes(file: ProgramFile) -> dict[str, int]:
     """Methods may share what they store, and it is counted once."""
     plans = file.program.execution_plan
     tensors = [v.val for plan in plans for v in plan.values if isinstance(v.val, schema.Tensor)]
-    spans = {
+    spans: dict[str, set[Span | None]] = {
         "weights": {file.tensor_span(tensor) for tensor in tensors},
         "delegates": {file.delegate_span(item) for plan in plans for item in plan.delegates},
         "named_data": {span for key, span in file.named_data.items() if key != METADATA_KEY},

@@ -52,8 +52,26 @@ def _text_source(name: str, model: Any, properties: dict[str, Any]) -> Source:
     longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
     length = torch.export.Dim("length", min=1, max=longest)
     shape = (1, min(_EXAMPLE_LENGTH, longest))
-    inputs = {key: torch.zeros(shape, dtype=torch.int64) for key in tokenizer.model_input_names}
-    return Source(model, (), inputs, {key: {1: length} for key in inputs}, properties)
+    count = 3 if "token_type_ids" in tokenizer.model_input_names else 2
+    inputs = tuple(torch.zeros(shape, dtype=torch.int64) for _ in range(count))
+    return Source(_TextModel(model).eval(), inputs, None, ({1: length},) * count, properties)
+
+
+class _TextModel(torch.nn.Module):
+    """Names every input: some models take one through **kwargs, where it cannot be dynamic."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor,
+        token_type_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return self.model(input_ids=input_ids, attention_mask=attention_mask, **types)
 
 
 def _model(loader: Any, name: str, output: str) -> Any:
@@ -80,7 +98,7 @@ def _load(loader: Any, name: str, part: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
         raise ExportError(
-            f"cannot load the {part} of the Hugging Face model or folder {name}: {reason}"
+            f"cannot load the {part} of the Hugging Face model or folder {name}: {error} "
+            "(A model of any kind can be given as file.py:function.)"
         ) from error
