@@ -1,0 +1,31 @@
+"""Delegation: handing parts of an edge program to other compilers and devices."""
+
+from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
+
+from rushlight.exir.backend.details import (
+    BackendDetails,
+    DelegationSpec,
+    Partitioner,
+    PartitionResult,
+    PreprocessResult,
+)
+from rushlight.exir.backend.lowered import LoweredBackendModule, get_lowered_submodules
+from rushlight.exir.backend.lowering import tag_constant_data, tag_supported_nodes, to_backend
+from rushlight.exir.backend.submodules import create_submodule_from_nodes
+from rushlight.formats.schema import CompileSpec
+
+__all__ = [
+    "BackendDetails",
+    "CompileSpec",
+    "DelegationSpec",
+    "LoweredBackendModule",
+    "PartitionResult",
+    "Partitioner",
+    "PreprocessResult",
+    "create_submodule_from_nodes",
+    "executorch_call_delegate",
+    "get_lowered_submodules",
+    "tag_constant_data",
+    "tag_supported_nodes",
+    "to_backend",
+]

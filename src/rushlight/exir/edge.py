@@ -1,0 +1,226 @@
+"""The edge dialect: functional Core ATen, with views as copies and tensors where tensors go."""
+
+import itertools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.errors import UnsupportedError
+from rushlight.exir import graphs, shapes, tracing
+from rushlight.exir.config import EdgeCompileConfig
+from rushlight.exir.graphs import arguments_of, insert_call, value_of
+
+aten = torch.ops.aten
+
+# A runtime has no use for these. Checks of sizes (`_assert_scalar`) stay.
+_TRACING_CHECKS = {
+    aten._assert_tensor_metadata.default,
+    aten._assert_async.default,
+    aten._assert_async.msg,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+_SCALAR_OVERLOADS = {
+    aten.add.Tensor: aten.add.Scalar,
+    aten.sub.Tensor: aten.sub.Scalar,
+    aten.mul.Tensor: aten.mul.Scalar,
+    aten.div.Tensor: aten.div.Scalar,
+    aten.div.Tensor_mode: aten.div.Scalar_mode,
+}
+_VALID_WITHOUT_CORE_TAG = {
+    aten._assert_scalar.default,
+    aten._upsample_bilinear2d_aa.default,
+    aten.max.default,
+    aten.min.default,
+}
+
+
+def to_edge_program(
+    program: ExportedProgram, preserved: Collection[OpOverload] = ()
+) -> ExportedProgram:
+    """A new program in the edge dialect. `program` is left as it was."""
+    guards = shapes.guards_of(program)
+    edge = tracing.decompose(program, preserved)
+    shapes.assert_guards(edge, guards)
+    normalise(edge)
+    return edge
+
+
+def normalise(program: ExportedProgram) -> None:
+    for edit in (
+        _remove_tracing_checks,
+        _address_storage_directly,
+        _replace_views_with_copies,
+        _drop_strides_of_empty,
+        _drop_shapeless_parts_of_cat,
+        _lift_tensor_attributes,
+        _lift_scalars,
+        _number_nodes,
+    ):
+        edit(program)
+    program.graph.eliminate_dead_code()
+    graphs.finish_editing(program)
+
+
+def check_validity(program: ExportedProgram, config: EdgeCompileConfig) -> None:
+    if not config._check_ir_validity:
+        return
+    allowed = {
+        *_VALID_WITHOUT_CORE_TAG,
+        *config._core_aten_ops_exception_list,
+        *config.preserve_ops,
+    }
+    graphs.refuse_nodes(
+        "These operators are not functional Core ATen "
+        "(EdgeCompileConfig(_check_ir_validity=False) skips this check):",
+        (
+            (str(node.target), node)
+            for node in _operator_calls(program)
+            if node.target not in allowed and not _is_core(node.target)
+        ),
+    )
+
+
+def _is_core(operator: Any) -> bool:
+    tagged = {torch.Tag.core, torch.Tag.view_copy} & set(operator.tags)
+    return operator.namespace != "aten" or (bool(tagged) and not operator._schema.is_mutable)
+
+
+def _operator_calls(program: ExportedProgram) -> list[Node]:
+    return [node for node in program.graph.nodes if isinstance(node.target, OpOverload)]
+
+
+def _calls(program: ExportedProgram, operator: OpOverload) -> list[Node]:
+    return list(program.graph.find_nodes(op="call_function", target=operator))
+
+
+def _retarget(node: Node, operator: OpOverload, *args: Any, **kwargs: Any) -> None:
+    # fx indexes nodes by target, so assigning a new one would hide the node from `find_nodes`.
+    with node.graph.inserting_before(node):
+        replacement = node.graph.call_function(operator, args, kwargs)
+    replacement.meta = node.meta
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def _remove_tracing_checks(program: ExportedProgram) -> None:
+    for node in _operator_calls(program):
+        if node.target in _TRACING_CHECKS:
+            program.graph.erase_node(node)
+
+
+def _address_storage_directly(program: ExportedProgram) -> None:
+    """Give `as_strided` its source's whole storage in memory order, which copies would lose."""
+    for node in _calls(program, aten.as_strided.default):
+        base, size, stride, offset = arguments_of(node).values()
+        if offset is None:
+            offset = value_of(base).storage_offset()
+        while _is_view(base):
+            base = base.args[0]
+        storage = value_of(base)
+        if not isinstance(offset, int | Node) or not is_non_overlapping_and_dense_or_false(storage):
+            raise UnsupportedError(
+                f"as_strided {graphs.place(node)} reads a tensor with gaps or a dynamic offset. "
+                "Call .contiguous() on that tensor first."
+            )
+        order = list(storage.dim_order())
+        if order != sorted(order):
+            base = insert_call(node, aten.permute_copy.default, base, order)
+        if start := storage.storage_offset():
+            offset = offset - start
+        node.args, node.kwargs = (base, size, stride, offset), {}
+
+
+def _is_view(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target.is_view
+    # One part of a split.
+    return getattr(node.target, "__name__", "") == "getitem" and _is_view(node.all_input_nodes[0])
+
+
+def _replace_views_with_copies(program: ExportedProgram) -> None:
+    for node in _operator_calls(program):
+        view: Any = node.target
+        if view.is_view and (copies := getattr(aten, f"{view._opname}_copy", None)):
+            _retarget(node, getattr(copies, view._overloadname), *node.args, **node.kwargs)
+
+
+def _drop_strides_of_empty(program: ExportedProgram) -> None:
+    for operator in (aten.empty_strided.default, aten.empty_permuted.default):
+        for node in _calls(program, operator):
+            _retarget(node, aten.empty.memory_format, node.args[0], dtype=value_of(node).dtype)
+
+
+def _drop_shapeless_parts_of_cat(program: ExportedProgram) -> None:
+    """PyTorch lets `torch.tensor([])` join tensors of any rank; runtimes need not."""
+    for node in _calls(program, aten.cat.default):
+        parts, axis = arguments_of(node).values()
+        rank = value_of(node).dim()
+        node.args, node.kwargs = ([p for p in parts if value_of(p).dim() == rank], axis), {}
+
+
+def _lift_tensor_attributes(program: ExportedProgram) -> None:
+    tensors = {
+        node: attribute
+        for node in program.graph.find_nodes(op="get_attr")
+        if isinstance(attribute := graphs.attribute_of(node), torch.Tensor)
+    }
+    for node, constant in zip(
+        tensors, graphs.add_constants(program, list(tensors.values())), strict=True
+    ):
+        node.replace_all_uses_with(constant)
+        program.graph.erase_node(node)
+
+
+def _lift_scalars(program: ExportedProgram) -> None:
+    """Replace each number in a tensor's place with a tensor of the type it is computed in."""
+    constants: list[tuple[Node, int, torch.Tensor]] = []
+    for node in _operator_calls(program):
+        for position, dtype in _misplaced_scalars(node):
+            scalar = node.args[position]
+            # 16-bit arithmetic takes its second operand at float32's precision.
+            narrow = dtype.is_floating_point and dtype.itemsize < 4
+            if narrow and position == 1 and node.target in _SCALAR_OVERLOADS:
+                _retarget(node, _SCALAR_OVERLOADS[node.target], *node.args, **node.kwargs)
+            elif isinstance(scalar, Node):
+                tensor = insert_call(node, aten.scalar_tensor.default, scalar, dtype=dtype)
+                node.update_arg(position, tensor)
+            else:
+                exact = torch.tensor(scalar, dtype=torch.double if type(scalar) is float else None)
+                constants.append((node, position, exact.to(dtype)))
+    lifted = graphs.add_constants(program, [tensor for _, _, tensor in constants])
+    for (node, position, _), constant in zip(constants, lifted, strict=True):
+        node.update_arg(position, constant)
+
+
+def _misplaced_scalars(node: Node) -> list[tuple[int, torch.dtype]]:
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    operands = {
+        position: value_of(argument)
+        for position, argument in enumerate(node.args)
+        if isinstance(parameters[position].type, torch.TensorType) and argument is not None
+    }
+    scalars = [place for place, value in operands.items() if not isinstance(value, torch.Tensor)]
+    if not scalars:
+        return []
+    dtype = getattr(value_of(node), "dtype", torch.bool)
+    if dtype == torch.bool:
+        # A comparison's result does not tell which type it compares in.
+        _, dtype = torch._prims_common.elementwise_dtypes(
+            *operands.values(),
+            type_promotion_kind=torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT,
+        )
+    return [(position, dtype) for position in scalars]
+
+
+def _number_nodes(program: ExportedProgram) -> None:
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    handles = itertools.count(max((n.meta.get("debug_handle", 0) for n in calls), default=0) + 1)
+    for node in calls:
+        if "debug_handle" not in node.meta:
+            node.meta["debug_handle"] = next(handles)

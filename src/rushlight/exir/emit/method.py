@@ -1,0 +1,247 @@
+"""Turning one edge program into one execution plan."""
+
+import operator
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from rushlight.errors import UnsupportedError
+from rushlight.exir import graphs, shapes
+from rushlight.exir.config import ExecutorchBackendConfig
+from rushlight.exir.emit import scalars
+from rushlight.exir.emit.out_variants import out_variant
+from rushlight.exir.emit.plan import PlanBuilder, Slot
+from rushlight.exir.emit.storage import Storage, trained_names
+from rushlight.exir.emit.trees import dump_tree
+from rushlight.formats import schema
+from rushlight.formats.metadata import MethodInfo
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)\n *(.*)')
+
+
+class MethodEmitter:
+    """Emits on construction. What it cannot emit is listed in `problems`, and skipped."""
+
+    def __init__(
+        self, name: str, program: ExportedProgram, storage: Storage, config: ExecutorchBackendConfig
+    ) -> None:
+        self.problems: list[tuple[str, Node]] = []
+        # The node behind each instruction.
+        self.sources: list[Node] = []
+        self._program, self._storage, self._config = program, storage, config
+        self._planning = config.planning_for(name)
+        self._builder = PlanBuilder(storage)
+        self._sizes = shapes.Sizes(program)
+        self._slots: dict[Node, Any] = {}
+        self._results = set(graphs.results(program.graph))
+
+        inputs = [self._input(node) for node in graphs.user_inputs(program)]
+        needed = self._needed_nodes()
+        for node in program.graph.nodes:
+            if node in needed and node.op in ("call_function", "call_module", "call_method"):
+                with self._emitting(node):
+                    self._slots[node] = self._call(node)
+        outputs: list[Slot] = []
+        with self._emitting(program.graph.output_node()):
+            outputs = self._outputs()
+
+        trees = schema.ContainerMetadata(*map(dump_tree, program.call_spec))
+        self.plan = self._builder.finish(name, inputs, outputs, trees, self._planning.alignment)
+        if config.emit_stacktrace:
+            self.plan.chains[0].stacktrace = [_frames(node) for node in self.sources]
+        modules = [graphs.module_path(node) for node in self.sources]
+        self.info = MethodInfo(self._sizes.inputs, self._sizes.symbols, modules)
+
+    @contextmanager
+    def _emitting(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self.problems.append((str(error), node))
+            self._slots[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
+        self.sources += [node] * (len(self._builder.instructions) - len(self.sources))
+
+    def _stand_in(self, example: Any) -> Slot:
+        """A value in place of one that could not be emitted, so that later nodes are still seen."""
+        try:
+            slot = self._allocate(example)
+        except UnsupportedError:
+            slot = self._builder.tensor(torch.float32, [0])
+        if isinstance(tensor := self._builder.values[slot.index].val, schema.Tensor):
+            shape = self._builder.literal(tensor.sizes, torch.ListType.ofInts())
+            self._builder.call(
+                "aten::empty", "out", [shape, self._builder.literal(None), slot, slot]
+            )
+        return slot
+
+    def _needed_nodes(self) -> set[Node]:
+        """Every node but the assertions that the file's ranges enforce, and what only they use."""
+        needed: set[Node] = set()
+        for node in reversed(self._program.graph.nodes):
+            if node.target is aten._assert_scalar.default:
+                keep = not self._sizes.always_holds(node.args[0])
+            else:
+                keep = not node.users or not needed.isdisjoint(node.users)
+            if keep:
+                needed.add(node)
+        return needed
+
+    def _lookup(self, argument: Any) -> Any:
+        return torch.fx.map_arg(argument, self._slot_of)
+
+    def _slot_of(self, node: Node) -> Any:
+        if node in self._storage.stored:
+            return self._builder.stored(self._storage.stored[node])
+        if node not in self._slots:
+            raise UnsupportedError(f"{node.name}, which is neither a tensor nor a number")
+        return self._slots[node]
+
+    def _input(self, node: Node) -> Slot:
+        with self._emitting(node):
+            example = node.meta.get("val")
+            self._slots[node] = self._allocate(example, self._planning.alloc_graph_input)
+        return self._slots[node]
+
+    def _allocate(self, example: Any, planned: bool = True) -> Slot:
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return self._builder.literal(example.node.pytype(example.node.hint or 0))
+        if not isinstance(example, torch.Tensor):
+            return self._builder.literal(example)
+        sizes: Any = [self._sizes.upper_bound(size) for size in example.shape]
+        if None in sizes:
+            raise UnsupportedError(
+                "a size that depends on data and has no upper bound "
+                "(give it one with torch._check(size <= limit))"
+            )
+        return self._builder.tensor(example.dtype, sizes, shapes.is_static(example), planned)
+
+    def _call(self, node: Node) -> Any:
+        target: Any = node.target
+        if target is executorch_call_delegate:
+            return self._delegate(node)
+        if isinstance(target, HigherOrderOperator):
+            if target.name().startswith("auto_functionalized"):
+                raise UnsupportedError(f"{node.args[0]}, a custom operator that changes its inputs")
+            raise UnsupportedError(f"the higher-order operator {target.name()}")
+        if target is operator.getitem:
+            container, key = self._lookup(node.args)
+            return container[key]
+        if target is aten._assert_scalar.default:
+            return scalars.emit_assertion(self._builder, *self._lookup(node.args))
+        if scalars.is_scalar_operation(target):
+            args = self._lookup(node.args)
+            return scalars.emit_scalar_operation(self._builder, target, args, node.meta["val"])
+        if target is aten.view_copy.default and self._can_alias(node):
+            return self._view(node)
+        if isinstance(target, OpOverload):
+            return self._kernel(node, target)
+        raise UnsupportedError(f"the Python function {getattr(target, '__name__', target)}")
+
+    def _kernel(self, node: Node, functional: OpOverload) -> Any:
+        example = node.meta.get("val")
+        leaves = pytree.tree_leaves(example)
+        if functional._schema.is_mutable:
+            raise UnsupportedError(f"{functional}, which changes its inputs")
+        if example is None or not all(leaf is None or torch.is_tensor(leaf) for leaf in leaves):
+            raise UnsupportedError(f"{functional}, whose results are not tensors")
+        variant = out_variant(functional)
+        if variant is None and functional.namespace in ("aten", "prims"):
+            raise UnsupportedError(f"{functional}, which has no out variant")
+
+        builder, declared = self._builder, (variant or functional)._schema
+        given = graphs.arguments_of(node)
+        args = [
+            builder.literal(self._lookup(given[parameter.name]), parameter.type)
+            for parameter in declared.arguments
+            if not parameter.is_out
+        ]
+        # An out variant needs a tensor even for a result that was not asked for.
+        unused = lambda: builder.tensor(next(filter(torch.is_tensor, leaves)).dtype, [0])  # noqa: E731
+        result = pytree.tree_map(lambda e: unused() if e is None else self._allocate(e), example)
+        outs = result if len(functional._schema.returns) > 1 else [result]
+        args += [out if isinstance(out, Slot) else builder.tensor_list(out) for out in outs]
+        args.append(result if isinstance(result, Slot) else builder.tensor_list(result))
+        builder.call(declared.name, declared.overload_name, args)
+        return result
+
+    def _can_alias(self, view: Node) -> bool:
+        """A view may share its source's memory unless a write-back or the caller could see it."""
+        source = view.all_input_nodes[0]
+        outlives = view in self._results or source.op == "placeholder"
+        return self._config.remove_view_copy and not outlives
+
+    def _view(self, node: Node) -> Slot:
+        source, sizes = self._lookup(tuple(graphs.arguments_of(node).values()))
+        shape = self._builder.literal(sizes, torch.ListType.ofInts())
+        view = self._allocate(node.meta["val"], planned=False)
+        self._builder.alias(view, source)
+        self._builder.call("executorch_prim::et_view", "default", [source, shape, view])
+        return view
+
+    def _delegate(self, node: Node) -> Any:
+        lowered = graphs.attribute_of(node.all_input_nodes[0])
+        inputs = pytree.tree_leaves(self._lookup(node.args[1:]))
+        args = [self._builder.literal(value) for value in inputs]
+        result = pytree.tree_map(self._allocate, node.meta["val"])
+        payload = schema.BackendDelegateDataReference(
+            schema.DataLocation.INLINE, self._storage.payloads.add(lowered.processed_bytes)
+        )
+        specs = [schema.CompileSpec(spec.key, spec.value) for spec in lowered.compile_specs]
+        delegate = schema.BackendDelegate(lowered.backend_id, payload, specs)
+        self._builder.call_delegate(delegate, args + pytree.tree_leaves(result))
+        return result
+
+    def _outputs(self) -> list[Slot]:
+        """Write mutations back. Return mutated inputs, results, then any trained parameters."""
+        program, inputs = self._program, graphs.inputs_of(self._program)
+        stored = {spec.target: node for node, spec in inputs.items()}
+        given = {s.arg.name: n for n, s in inputs.items() if s.kind == InputKind.USER_INPUT}
+        specs = program.graph_signature.output_specs
+        targets = [
+            stored[spec.target] if spec.kind in graphs.STATE_MUTATIONS
+            else given[str(spec.target)] if spec.kind == OutputKind.USER_INPUT_MUTATION
+            else None
+            for spec in specs
+        ]  # fmt: skip
+        # Every value is settled before the first write-back can overwrite it.
+        values = [self._settled(value) for value in graphs.results(program.graph)]
+        outputs = []
+        for spec, target, value in zip(specs, targets, values, strict=True):
+            if target is not None:
+                destination = self._slot_of(target)
+                blocking = self._builder.literal(False)
+                self._builder.call("aten::copy_", "", [destination, value, blocking, destination])
+                if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                    outputs.append(destination)
+            else:
+                outputs.append(value)
+                if not self._planning.alloc_graph_output:
+                    self._builder.unplan(value)
+        return outputs + [self._slot_of(stored[name]) for name in trained_names(program)]
+
+    def _settled(self, result: Any) -> Slot:
+        """A result's slot. Inputs and stored tensors are copied, as they are not ours to hand out."""
+        slot = self._builder.literal(self._lookup(result))
+        if not (isinstance(result, Node) and result.op == "placeholder"):
+            return slot
+        if not torch.is_tensor(result.meta.get("val")):
+            return slot
+        copy = self._allocate(result.meta["val"])
+        self._builder.call("aten::clone", "out", [slot, self._builder.literal(None), copy, copy])
+        return copy
+
+
+def _frames(node: Node) -> schema.FrameList:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return schema.FrameList([schema.Frame(file, int(line), *rest) for file, line, *rest in frames])

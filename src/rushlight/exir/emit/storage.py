@@ -1,0 +1,139 @@
+"""The bytes that all of a program's methods share: constants, state and delegates' payloads."""
+
+import functools
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from rushlight.errors import ExportError
+from rushlight.exir import graphs
+from rushlight.exir.emit.memory import align
+from rushlight.formats.named_data import BufferPool
+from rushlight.formats.scalar_types import ScalarType, dtype_named, scalar_type
+
+
+@functools.cache
+def scalar_type_of(dtype: torch.dtype) -> ScalarType:
+    return scalar_type(dtype_named(str(dtype)))
+
+
+def bytes_of(tensor: torch.Tensor) -> Any:
+    """A tensor's elements in row-major order. A contiguous tensor is borrowed, not copied."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided([dense.numel()], [1])
+    return memoryview(flat.view(torch.uint8).numpy()).toreadonly()
+
+
+@dataclass(eq=False)
+class Stored:
+    """A parameter, buffer or constant, however many methods use it."""
+
+    name: str | None
+    tensor: torch.Tensor
+    mutable: bool = False
+    trainable: bool = False
+    index: int | None = None
+    offset: int = 0
+
+
+class Storage:
+    def __init__(
+        self, methods: dict[str, ExportedProgram], alignment: int, share_by_name: bool
+    ) -> None:
+        self.constants = BufferPool()
+        self.initial_states = BufferPool()
+        self.payloads = BufferPool()
+        self.stored: dict[Node, Stored] = {}
+        self._borrowed: list[tuple[Stored, int]] = []
+        self._identify(methods, share_by_name)
+
+        # ExecuTorch lets methods overlay their first arenas, so their state needs one of its own.
+        self.state_arena = 2 if len(methods) > 1 else 1
+        self.state_size = 0
+        for item in dict.fromkeys(self.stored.values()):
+            if item.mutable:
+                item.offset = self.state_size
+                self.state_size += align(item.tensor.nbytes, alignment)
+
+    def data_index(self, item: Stored) -> int:
+        """The item's index among the constants or initial states, where it goes on first use."""
+        if item.index is None:
+            data = bytes_of(item.tensor)
+            # State is copied now, since running the user's module would change it.
+            index = (
+                self.initial_states.add(bytes(data)) if item.mutable else self.constants.add(data)
+            )
+            item.index = index + 1  # Entry 0 of both tables is a dummy.
+            if not item.mutable and not item.tensor.is_inference():
+                self._borrowed.append((item, item.tensor._version))
+        return item.index
+
+    def require_unchanged(self) -> None:
+        for item, version in self._borrowed:
+            if item.tensor._version != version:
+                raise ExportError(
+                    f"{item.name or 'A constant'} has changed since the export, which borrows the "
+                    "model's weights. Save before changing them, or export again."
+                )
+
+    def _identify(self, methods: dict[str, ExportedProgram], share_by_name: bool) -> None:
+        by_memory: dict[Hashable, Stored] = {}
+        by_name: dict[str, Stored] = {}
+        copies: dict[Stored, None] = {}
+        for method, program in methods.items():
+            mutated, trained = graphs.mutated_names(program), trained_names(program)
+            tensors = graphs.stored_tensors(program)
+            # Of a tied weight's names, the one that the graph uses comes first and is kept.
+            for node in sorted(tensors, key=lambda node: not node.users):
+                name, tensor = tensors[node]
+                _require_data(name, tensor)
+                item = by_memory.get(memory := _memory_of(tensor))
+                if item is None and name in by_name and _equal(by_name[name].tensor, tensor):
+                    item = by_name[name]
+                    copies[item] = None
+                if item is None:
+                    unique = f"{method}.{name}" if name in by_name else name
+                    item = by_name[unique] = Stored(_public(unique), tensor)
+                item.trainable |= name in trained
+                item.mutable |= item.trainable or name in mutated
+                self.stored[node] = by_memory[memory] = item
+        if not share_by_name and (names := [item.name for item in copies if item.mutable]):
+            warnings.warn(
+                f"Methods hold separate buffers with the same name and value, {names}, and will "
+                "share their state. Rename them to keep them apart, or confirm with "
+                "MemoryPlanningPass(share_mutable_buffers=True).",
+                stacklevel=2,
+            )
+
+
+def trained_names(program: ExportedProgram) -> list[str]:
+    specs = program.graph_signature.output_specs
+    return [str(spec.target) for spec in specs if spec.kind == OutputKind.GRADIENT_TO_PARAMETER]
+
+
+def _public(name: str) -> str | None:
+    """Literals that tracing lifted are part of the code: they have no name and never move out."""
+    return None if "lifted_tensor" in name else name
+
+
+def _require_data(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+        raise ExportError(
+            f"{name} is a meta, sparse or quantized tensor. Only dense tensors with data can be saved."
+        )
+
+
+def _memory_of(tensor: torch.Tensor) -> Hashable:
+    # Empty tensors all have address 0.
+    address = tensor.data_ptr() or id(tensor)
+    return address, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b)

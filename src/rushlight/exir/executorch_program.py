@@ -1,0 +1,148 @@
+"""A finished program, and writing it to files."""
+
+import functools
+import os
+import pprint
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+from torch.export import ExportedProgram
+
+from rushlight.errors import ExportError, FileError
+from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig
+from rushlight.exir.emit.external import move_out
+from rushlight.exir.emit.program import Emission
+from rushlight.exir.serialize import serialize_for_executorch
+from rushlight.formats import Cord, FlatTensorSerializer, NamedDataStoreOutput, schema
+from rushlight.formats.files import FilePath, write_together
+from rushlight.formats.pte import ProgramFile
+
+
+class Methods:
+    """The programs of a manager, by method name."""
+
+    def __init__(
+        self, programs: dict[str, ExportedProgram], constant_methods: dict[str, Any] | None
+    ) -> None:
+        self._programs = programs
+        self._constant_methods = dict(constant_methods or {})
+
+    @property
+    def methods(self) -> set[str]:
+        return set(self._programs)
+
+    @property
+    def config_methods(self) -> set[str]:
+        return set(self._constant_methods)
+
+    def exported_program(self, method_name: str = "forward") -> ExportedProgram:
+        if method_name not in self._programs:
+            raise ExportError(f"There is no method {method_name!r}, only {sorted(self._programs)}.")
+        return self._programs[method_name]
+
+
+class ExecutorchProgramManager(Methods):
+    """Emitted methods. The weights are borrowed from the model until they are written."""
+
+    def __init__(
+        self,
+        execution_programs: dict[str, ExportedProgram],
+        config_methods: dict[str, Any] | None = None,
+        backend_config: ExecutorchBackendConfig | None = None,
+        named_data: NamedDataStoreOutput | None = None,
+        *,
+        emission: Emission | None = None,
+    ) -> None:
+        super().__init__(execution_programs, config_methods)
+        self._config = backend_config or ExecutorchBackendConfig()
+        self._named_data = named_data or NamedDataStoreOutput([], {}, {})
+        if emission is None:
+            emission = Emission(execution_programs, self._constant_methods, self._config)
+            emission.refuse_problems()
+        self._emission = emission
+        self._emitter_output = move_out(emission.output, self._configured_tags())
+
+    @property
+    def executorch_program(self) -> schema.Program:
+        return self._emitter_output.program
+
+    @property
+    def debug_handle_map(self) -> dict[str, dict[int, Any]]:
+        return self._emitter_output.debug_handle_map
+
+    @property
+    def delegate_map(self) -> dict[str, dict[int, dict[str, Any]]]:
+        return self._emitter_output.method_to_delegate_debug_id_map
+
+    @property
+    def instruction_id_to_num_outs_map(self) -> dict[str, dict[int, int]]:
+        return self._emitter_output.instruction_id_to_num_outs_map
+
+    def dump_executorch_program(self, verbose: bool = False, out: TextIO | None = None) -> None:
+        plans = self.executorch_program.execution_plan
+        pprint.pprint(plans if verbose else {plan.name: plan.operators for plan in plans}, out)
+
+    @functools.cached_property
+    def buffer(self) -> bytes:
+        """The `.pte`, as one copy in memory. `save` and `write_to_file` make none."""
+        return bytes(self._files()[0])
+
+    def write_to_file(self, open_file: BinaryIO) -> None:
+        self._files()[0].write_to_file(open_file)
+
+    def write_tensor_data_to_file(self, outdir: FilePath) -> None:
+        """Write `TAG.ptd` in the folder for each external tag."""
+        write_together({Path(outdir, _file_name(tag)): d for tag, d in self._files()[1].items()})
+
+    def save(self, path: FilePath, external_weights: bool = False) -> None:
+        """Write the `.pte`. With `external_weights`, all weights go in a `.ptd` of the same stem."""
+        if not external_weights:
+            return write_together({path: self._files()[0]})
+        data_path = os.path.splitext(path)[0] + ".ptd"
+        if data_path == os.fspath(path):
+            raise FileError(f"cannot write both the program and its weights to {data_path}")
+        pte, data = self._files_with_external_weights()
+        return write_together({data_path: data, path: pte})
+
+    def without_weights(self) -> ProgramFile:
+        """The program as a reader would see it were its weights external. This is small."""
+        return ProgramFile(bytes(self._files_with_external_weights()[0]), "the exported program")
+
+    def _files(self) -> tuple[Cord, dict[str, Cord]]:
+        self._emission.storage.require_unchanged()
+        return serialize_for_executorch(
+            self._emitter_output, self._config, FlatTensorSerializer(), self._named_data
+        )
+
+    def _files_with_external_weights(self) -> tuple[Cord, Cord]:
+        storage, store, tag = self._emission.storage, self._named_data, DEFAULT_EXTERNAL_TAG
+        storage.require_unchanged()
+        weights = [item for item in storage.stored.values() if item.trainable or not item.mutable]
+        output = move_out(self._emission.output, {item.name: tag for item in weights if item.name})
+        entries = dict(store.pte_data)
+        for tagged in store.external_data.values():
+            entries |= tagged
+        store = replace(store, pte_data={}, external_data={tag: entries})
+        pte, files = serialize_for_executorch(output, self._config, FlatTensorSerializer(), store)
+        return pte, files[tag]
+
+    def _configured_tags(self) -> dict[str, str]:
+        choice, tags = self._config.external_constants, {}
+        for node, item in self._emission.storage.stored.items():
+            if item.name is None or (item.mutable and not item.trainable):
+                continue
+            if item.trainable:
+                tag = self._config.external_mutable_weights and DEFAULT_EXTERNAL_TAG
+            else:
+                tag = choice(node) if callable(choice) else choice and DEFAULT_EXTERNAL_TAG
+            if tag := tag or node.meta.get("constant_tag"):
+                tags[item.name] = tag
+        return tags
+
+
+def _file_name(tag: str) -> str:
+    name = tag if tag.endswith(".ptd") else f"{tag}.ptd"
+    if Path(name).name != name:
+        raise FileError(f"the tag {tag!r} names a file, so it cannot hold a folder")
+    return name

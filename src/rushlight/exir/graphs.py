@@ -1,0 +1,201 @@
+"""Reading, copying and editing exported programs without tracing them again."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ConstantArgument,
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    SymBoolArgument,
+    SymFloatArgument,
+    SymIntArgument,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from rushlight.errors import ExportError, UnsupportedError
+
+STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "debug_handle")
+_SYMBOLIC_ARGUMENTS = {
+    torch.SymInt: SymIntArgument,
+    torch.SymFloat: SymFloatArgument,
+    torch.SymBool: SymBoolArgument,
+}
+
+
+def placeholders(graph: Graph) -> list[Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def results(graph: Graph) -> list[Any]:
+    return pytree.tree_leaves(graph.output_node().args)
+
+
+def inputs_of(program: ExportedProgram) -> dict[Node, InputSpec]:
+    return dict(zip(placeholders(program.graph), program.graph_signature.input_specs, strict=True))
+
+
+def user_inputs(program: ExportedProgram) -> list[Node]:
+    return [node for node, spec in inputs_of(program).items() if spec.kind == InputKind.USER_INPUT]
+
+
+def stored_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
+    """The name and value behind each placeholder of a parameter, buffer or constant."""
+    tensors = {**program.constants, **program.state_dict}
+    return {
+        node: (spec.target, tensor)
+        for node, spec in inputs_of(program).items()
+        if spec.target is not None and isinstance(tensor := tensors.get(spec.target), torch.Tensor)
+    }
+
+
+def mutated_names(program: ExportedProgram) -> set[str | None]:
+    specs = program.graph_signature.output_specs
+    return {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """An operator's arguments by name, in declared order, with defaults filled in."""
+    parameters = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {p.name: value for p, value in zip(parameters, node.args, strict=False)}
+    given.update(node.kwargs)
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+
+
+def value_of(argument: Any) -> Any:
+    """The fake tensors and symbolic numbers that an argument stands for."""
+    return torch.fx.map_arg(argument, lambda node: node.meta["val"])
+
+
+def attribute_of(node: Node) -> Any:
+    """What a `get_attr` node fetches."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def module_path(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return next(reversed(stack.values()))[0] if stack else ""
+
+
+def place(node: Node) -> str:
+    path = module_path(node)
+    return f"in {path}" if path else "in the model's own forward"
+
+
+def origin(node: Node) -> dict[str, Any]:
+    """The metadata that says where in the user's model a node came from."""
+    return {key: node.meta[key] for key in _ORIGIN_KEYS if key in node.meta}
+
+
+def refuse_nodes(heading: str, problems: Iterable[tuple[str, Node]]) -> None:
+    """Raise one error that lists every problem with the layers that have it, if there are any."""
+    places: dict[str, dict[str, None]] = {}
+    for problem, node in problems:
+        places.setdefault(problem, {})[place(node)] = None
+    if places:
+        lines = [f"  {problem}: {', '.join(where)}" for problem, where in places.items()]
+        raise UnsupportedError("\n".join([heading, *lines]))
+
+
+def fake_mode_of(graph: Graph) -> FakeTensorMode:
+    for node in graph.nodes:
+        if mode := getattr(node.meta.get("val"), "fake_mode", None):
+            return mode
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+
+
+def insert_call(before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """Add a call ahead of `before`, as part of the same layer."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    with fake_mode_of(before.graph):
+        node.meta = origin(before) | {"val": target(*value_of(args), **value_of(kwargs))}
+    return node
+
+
+def add_constants(program: ExportedProgram, tensors: list[torch.Tensor]) -> list[Node]:
+    """Lift tensors to inputs of the program, where constants go: ahead of the user's."""
+    graph, specs = program.graph, program.graph_signature.input_specs
+    position = len(specs) - len(user_inputs(program))
+    anchor = list(graph.nodes)[position]
+    mode = fake_mode_of(graph)
+    nodes = []
+    for tensor in tensors:
+        with graph.inserting_before(anchor):
+            node = graph.placeholder("_lifted_tensor_constant")
+        node.target = node.name
+        node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+        program.constants[node.name] = tensor
+        nodes.append(node)
+    specs[position:position] = [
+        InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(node.name), node.name) for node in nodes
+    ]
+    return nodes
+
+
+def copy_graph_module(module: GraphModule) -> GraphModule:
+    """A copy with its own nodes and metadata, which shares tensors and lowered modules."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.op == "placeholder":
+            # The signature refers to inputs by name, and fx renames ones such as `input`.
+            copies[node].name = node.name
+    duplicate = GraphModule(module, graph)
+    duplicate.meta = dict(module.meta)
+    return duplicate
+
+
+def copy_program(program: ExportedProgram) -> ExportedProgram:
+    return with_graph_module(program, copy_graph_module(program.graph_module))
+
+
+def with_graph_module(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
+    """A program like `program` around another graph, whose inputs are among the program's."""
+    specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
+    inputs = placeholders(module.graph)
+    if unknown := [node.name for node in inputs if node.name not in specs]:
+        raise ExportError(f"A pass added inputs that the program's signature lacks: {unknown}.")
+    updated = copy.copy(program)
+    updated._graph_module = module
+    updated._state_dict = dict(program.state_dict)
+    updated._constants = dict(program.constants)
+    updated._graph_signature = ExportGraphSignature(
+        [copy.copy(specs[node.name]) for node in inputs], program.graph_signature.output_specs
+    )
+    finish_editing(updated)
+    return updated
+
+
+def finish_editing(program: ExportedProgram) -> None:
+    """Bring the signature's outputs and the module's code in line with an edited graph."""
+    signature, outputs = program.graph_signature, results(program.graph)
+    if len(outputs) != len(signature.output_specs):
+        raise ExportError(
+            f"A pass changed the number of results from {len(signature.output_specs)} "
+            f"to {len(outputs)}."
+        )
+    signature.output_specs = [
+        dataclasses.replace(spec, arg=signature_argument(output))
+        for spec, output in zip(signature.output_specs, outputs, strict=True)
+    ]
+    program.graph_module.recompile()
+
+
+def signature_argument(value: Any) -> Any:
+    if not isinstance(value, Node):
+        return ConstantArgument("", value)
+    return _SYMBOLIC_ARGUMENTS.get(type(value.meta.get("val")), TensorArgument)(value.name)

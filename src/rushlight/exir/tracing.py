@@ -1,0 +1,111 @@
+"""The two traces of an export: capturing the module, and decomposing it to Core ATen."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+
+from rushlight.errors import Error, ExportError
+from rushlight.exir.graphs import arguments_of, fake_mode_of, place
+
+aten = torch.ops.aten
+
+# PyTorch's default table leaves these whole, though no runtime has a kernel for them.
+_ALSO_DECOMPOSED = [
+    aten.linalg_vector_norm.default,
+    aten._native_batch_norm_legit_functional.default,
+]
+# ... and would turn these, which an edge graph may already hold, back into views.
+_NEVER_DECOMPOSED = [
+    aten.alias_copy.default,
+    aten.expand_copy.default,
+    aten.squeeze_copy.dim,
+    aten.squeeze_copy.dims,
+    aten.unsqueeze_copy.default,
+    aten.diagonal_copy.default,
+    aten.unfold_copy.default,
+    aten.split_with_sizes_copy.default,
+]
+
+
+@contextmanager
+def failures_as_export_errors(heading: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise ExportError(f"{heading}: {type(error).__name__}: {error}") from error
+
+
+def capture(
+    module: torch.nn.Module,
+    args: Any,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    if not isinstance(args, tuple | list):
+        raise ExportError(
+            f"The example inputs must be a tuple, such as (x,), not {type(args).__name__}."
+        )
+    with failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"):
+        return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+
+
+def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
+    table = torch.export.default_decompositions()
+    table.update(get_decompositions(_ALSO_DECOMPOSED))
+    for operator in [*_NEVER_DECOMPOSED, *preserved]:
+        table.pop(operator, None)
+    with (
+        failures_as_export_errors("PyTorch could not decompose the program"),
+        _ranges_of_plain_symbols(program),
+        warnings.catch_warnings(),
+    ):
+        # PyTorch warns about its own use of a deprecated class, which users cannot act on.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        return program.run_decompositions(table)
+
+
+@contextmanager
+def _ranges_of_plain_symbols(program: ExportedProgram) -> Iterator[None]:
+    """`torch.export.load` records ranges of derived sizes too, on which decomposing fails."""
+    shapes = fake_mode_of(program.graph).shape_env
+    ranges = shapes.var_to_range if shapes else {}
+    derived = {size: ranges.pop(size) for size in list(ranges) if not size.is_symbol}
+    try:
+        yield
+    finally:
+        ranges.update(derived)
+
+
+def refuse_training_mode(program: ExportedProgram) -> None:
+    """Refuse layers that drop values at random or keep learning their statistics."""
+    layers = {
+        f"{node.target.overloadpacket.__name__} {place(node)}": None
+        for module in program.graph_module.modules()
+        if isinstance(module, torch.fx.GraphModule)
+        for node in module.graph.nodes
+        if isinstance(node.target, OpOverload)
+        and node.target.namespace == "aten"
+        and _is_training(arguments_of(node))
+    }
+    if layers:
+        first, *others = layers
+        more = f" and {len(others)} more" if others else ""
+        raise ExportError(
+            f"The model is in training mode ({first}{more}). Call model.eval() before exporting, "
+            "and give functional calls such as F.dropout the argument training=self.training."
+        )
+
+
+def _is_training(arguments: dict[str, Any]) -> bool:
+    if arguments.get("dropout_p"):
+        return True
+    training = any(arguments.get(name) for name in ("train", "training", "use_input_stats"))
+    return training and any(arguments.get(name) for name in ("p", "dropout", "running_mean"))
