@@ -7,13 +7,13 @@ from exir.support import Stock, assert_same, read
 
 import rushlight
 
-MODELS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))["MODELS"]
+BENCHMARKS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "models.py"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", BENCHMARKS["MODELS"])
 def test_benchmark_model_runs_on_stock(name):
-    module, inputs = MODELS[name]()
+    module, inputs = BENCHMARKS["build"](name)
     expected = module(*inputs)
     actual = Stock(rushlight.export(module, inputs))(*inputs)
     assert_same(actual, expected, rtol=0, atol=1e-4 * expected.abs().max().item())

@@ -102,7 +102,9 @@ def _calls(program: ExportedProgram, operator: OpOverload) -> list[Node]:
 def _retarget(node: Node, operator: OpOverload, *args: Any, **kwargs: Any) -> None:
     # fx indexes nodes by target, so assigning a new one would hide the node from `find_nodes`.
     with node.graph.inserting_before(node):
-        replacement = node.graph.call_function(operator, args, kwargs)
+        replacement = node.graph.create_node(
+            "call_function", operator, args, kwargs, operator._opname
+        )
     replacement.meta = node.meta
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)

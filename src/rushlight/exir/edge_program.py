@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
@@ -17,7 +17,6 @@ from rushlight.exir.emit.program import Programs, by_method
 from rushlight.exir.executorch_program import ExecutorchProgramManager, Methods
 from rushlight.exir.passes import run_passes
 
-Option = TypeVar("Option")
 Passes = Sequence[Pass] | Pass
 
 
@@ -129,9 +128,7 @@ def _partition_in_turn(
     return manager
 
 
-def _for_each_method(
-    option: Option | dict[str, Option], methods: Collection[str]
-) -> dict[str, Option]:
+def _for_each_method(option: Any, methods: Collection[str]) -> dict[str, Any]:
     if not isinstance(option, dict):
         return dict.fromkeys(methods, option)
     if unknown := sorted(option.keys() - set(methods)):

@@ -96,7 +96,7 @@ class ExecutorchProgramManager(Methods):
         write_together({Path(outdir, _file_name(tag)): d for tag, d in self._files()[1].items()})
 
     def save(self, path: FilePath, external_weights: bool = False) -> None:
-        """Write the `.pte`. With `external_weights`, all weights go in a `.ptd` of the same stem."""
+        """Write the `.pte`. `external_weights` puts all weights in a `.ptd` of the same stem."""
         if not external_weights:
             return write_together({path: self._files()[0]})
         data_path = os.path.splitext(path)[0] + ".ptd"
@@ -129,6 +129,7 @@ class ExecutorchProgramManager(Methods):
 
     def _configured_tags(self) -> dict[str, str]:
         choice, tags = self._config.external_constants, {}
+        tag: Any
         for node, item in self._emission.storage.stored.items():
             if item.name is None or (item.mutable and not item.trainable):
                 continue

@@ -156,7 +156,7 @@ class ExportPass(PassBase):
 def run_passes(program: ExportedProgram, passes: Sequence[Pass] | Pass) -> ExportedProgram:
     """A new program, transformed by each pass in turn and brought back to the edge dialect."""
     module = graphs.copy_graph_module(program.graph_module)
-    steps = [passes] if callable(passes) else list(passes)
+    steps: list[Any] = [passes] if callable(passes) else list(passes)
     # A last, plain rebuild gives every node a true value, whatever the passes did by hand.
     for step in [*steps, ExportPass()] if steps else []:
         name = getattr(step, "__name__", type(step).__name__)

@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node, Proxy
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.interp import sympy_interp
@@ -22,6 +23,11 @@ from rushlight.exir.graphs import insert_call, value_of
 from rushlight.formats.metadata import Extent, InputInfo, Range
 
 aten = torch.ops.aten
+
+_INTERVAL_RULES = {
+    getattr(operator, name): getattr(SymPyValueRangeAnalysis, name)
+    for name in ("add", "mul", "eq", "ne", "lt", "le", "gt", "ge")
+}
 
 
 class Sizes:
@@ -46,20 +52,19 @@ class Sizes:
 
     def always_holds(self, condition: Any) -> bool:
         """Whether the ranges of the inputs and the bounds of tensors already ensure a condition."""
-        if isinstance(condition, Node) and not _depends_on_data(condition):
+        if isinstance(condition, Node) and not _is_unchecked(condition):
             expression = _expression(value_of(condition))
             return self._range_of(expression, self._ranges).lower == sympy.true
         return self._interval(condition).lower == sympy.true
 
     def _interval(self, value: Any) -> ValueRanges:
-        # Tracing takes assertions on data for granted, so its own expressions prove nothing here.
+        # Tracing takes these assertions for granted, so its own expressions prove nothing.
         if not isinstance(value, Node):
             return ValueRanges.wrap(value)
         if value.target is aten.sym_size.int:
             upper = self.upper_bound(value_of(value))
             return ValueRanges(0, int_oo if upper is None else upper)
-        if value.target in _INTERVAL_OPERATORS:
-            rule = getattr(SymPyValueRangeAnalysis, value.target.__name__)
+        if rule := _INTERVAL_RULES.get(value.target):
             return rule(*map(self._interval, value.args))
         if isinstance(value_of(value), bool | torch.SymBool):
             return ValueRanges.unknown_bool()
@@ -124,11 +129,6 @@ class Sizes:
         return Extent(self._names[symbol], scale, offset)
 
 
-_INTERVAL_OPERATORS = {
-    getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
-}
-
-
 def is_static(tensor: torch.Tensor) -> bool:
     return all(_expression(size).is_number for size in tensor.shape)
 
@@ -173,7 +173,7 @@ def assert_guards(program: ExportedProgram, guards: list[sympy.Expr]) -> None:
     labels: dict[sympy.Symbol, sympy.Symbol] = {}
     composite = []
     for name, node, axis, size in _dynamic_axes(program):
-        actual = Proxy(insert_call(start, aten.sym_size.int, node, axis), tracer)
+        actual: Any = Proxy(insert_call(start, aten.sym_size.int, node, axis), tracer)
         label = sympy.Symbol(f"{name}.shape[{axis}]")
         if linear := _linear(_expression(size)):
             symbol, scale, offset = linear
@@ -217,12 +217,14 @@ def _dynamic_axes(program: ExportedProgram) -> Iterator[tuple[str, Node, int, to
                 yield name, node, axis, size
 
 
-def _depends_on_data(node: Node) -> bool:
+def _is_unchecked(node: Node) -> bool:
+    """Whether a number comes from data, or from an input size that no one symbol determines."""
     if node.target is aten._local_scalar_dense.default:
         return True
     if torch.is_tensor(value := value_of(node)):
-        return torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(value)
-    return any(map(_depends_on_data, node.all_input_nodes))
+        sizes = map(_expression, value.shape if node.op == "placeholder" else ())
+        return has_free_unbacked_symbols(value) or not all(s.is_number or _linear(s) for s in sizes)
+    return any(map(_is_unchecked, node.all_input_nodes))
 
 
 def _expression(value: Any) -> Any:

@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
+from torch.export.experimental import _export_forward_backward
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir.graphs import arguments_of, fake_mode_of, place
@@ -62,24 +64,30 @@ def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> Ex
     table.update(get_decompositions(_ALSO_DECOMPOSED))
     for operator in [*_NEVER_DECOMPOSED, *preserved]:
         table.pop(operator, None)
-    with (
-        failures_as_export_errors("PyTorch could not decompose the program"),
-        _ranges_of_plain_symbols(program),
-        warnings.catch_warnings(),
-    ):
-        # PyTorch warns about its own use of a deprecated class, which users cannot act on.
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+    with failures_as_export_errors("PyTorch could not decompose the program"), _retracing(program):
         return program.run_decompositions(table)
 
 
+def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
+    with failures_as_export_errors("PyTorch could not trace the gradients"), _retracing(program):
+        return _export_forward_backward(program)
+
+
 @contextmanager
-def _ranges_of_plain_symbols(program: ExportedProgram) -> Iterator[None]:
-    """`torch.export.load` records ranges of derived sizes too, on which decomposing fails."""
+def _retracing(program: ExportedProgram) -> Iterator[None]:
+    # `torch.export.load` records the ranges of derived sizes too, on which a new trace fails.
     shapes = fake_mode_of(program.graph).shape_env
     ranges = shapes.var_to_range if shapes else {}
     derived = {size: ranges.pop(size) for size in list(ranges) if not size.is_symbol}
     try:
-        yield
+        # This pass drops a copy into a buffer even if it casts or broadcasts, changing answers.
+        keep_copies = mock.patch(
+            "torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given
+        )
+        with keep_copies, warnings.catch_warnings():
+            # PyTorch warns about its own use of a deprecated class, which users cannot act on.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
     finally:
         ranges.update(derived)
 

@@ -50,7 +50,7 @@ def to_backend(*args: Any) -> Any:
         case (ExportedProgram() as program, Partitioner() as partitioner):
             return lower_partitions({"forward": program}, {"forward": partitioner})["forward"]
     raise ExportError(
-        "to_backend takes (backend_id, edge_program, compile_specs) or (edge_program, partitioner), "
+        "to_backend takes (backend_id, program, compile_specs) or (program, partitioner), "
         f"not ({', '.join(type(argument).__name__ for argument in args)})."
     )
 
@@ -59,7 +59,13 @@ def tag_supported_nodes(
     program: ExportedProgram, is_supported: Callable[[Node], bool], spec: DelegationSpec
 ) -> dict[str, DelegationSpec]:
     """Tag the largest groups of supported calls, with their constants, for `PartitionResult`."""
-    support = create_op_support(lambda _, node: node.op == "call_function" and is_supported(node))
+
+    def belongs(node: Node) -> bool:
+        if node.target is operator.getitem:
+            return belongs(node.all_input_nodes[0])
+        return node.op == "call_function" and is_supported(node)
+
+    support = create_op_support(lambda _, node: belongs(node))
     groups = CapabilityBasedPartitioner(
         program.graph_module, support, allows_single_node_partition=True
     ).propose_partitions()

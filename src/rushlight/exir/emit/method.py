@@ -56,6 +56,10 @@ class MethodEmitter:
         with self._emitting(program.graph.output_node()):
             outputs = self._outputs()
 
+        if trained_names(program):
+            # The inference program may need tensors that training never reads.
+            self._lookup(list(graphs.stored_tensors(program)))
+
         trees = schema.ContainerMetadata(*map(dump_tree, program.call_spec))
         self.plan = self._builder.finish(name, inputs, outputs, trees, self._planning.alignment)
         if config.emit_stacktrace:
@@ -142,7 +146,9 @@ class MethodEmitter:
         if scalars.is_scalar_operation(target):
             args = self._lookup(node.args)
             return scalars.emit_scalar_operation(self._builder, target, args, node.meta["val"])
-        if target is aten.view_copy.default and self._can_alias(node):
+        # A result needs memory of its own: write-backs and the next call reuse its source's.
+        aliases = self._config.remove_view_copy and node not in self._results
+        if target is aten.view_copy.default and aliases:
             return self._view(node)
         if isinstance(target, OpOverload):
             return self._kernel(node, target)
@@ -161,6 +167,8 @@ class MethodEmitter:
 
         builder, declared = self._builder, (variant or functional)._schema
         given = graphs.arguments_of(node)
+        if functional.namespace == "aten":
+            given["non_blocking"] = False  # It means nothing on a CPU, and ExecuTorch refuses True.
         args = [
             builder.literal(self._lookup(given[parameter.name]), parameter.type)
             for parameter in declared.arguments
@@ -172,14 +180,12 @@ class MethodEmitter:
         outs = result if len(functional._schema.returns) > 1 else [result]
         args += [out if isinstance(out, Slot) else builder.tensor_list(out) for out in outs]
         args.append(result if isinstance(result, Slot) else builder.tensor_list(result))
+        if functional is aten.max_pool2d_with_indices_backward.default:
+            # ExecuTorch's kernel adds to whatever its output held before.
+            zeros = [args[1], builder.literal(0), builder.literal(None), result, result]
+            builder.call("aten::full_like", "out", zeros)
         builder.call(declared.name, declared.overload_name, args)
         return result
-
-    def _can_alias(self, view: Node) -> bool:
-        """A view may share its source's memory unless a write-back or the caller could see it."""
-        source = view.all_input_nodes[0]
-        outlives = view in self._results or source.op == "placeholder"
-        return self._config.remove_view_copy and not outlives
 
     def _view(self, node: Node) -> Slot:
         source, sizes = self._lookup(tuple(graphs.arguments_of(node).values()))
@@ -231,7 +237,7 @@ class MethodEmitter:
         return outputs + [self._slot_of(stored[name]) for name in trained_names(program)]
 
     def _settled(self, result: Any) -> Slot:
-        """A result's slot. Inputs and stored tensors are copied, as they are not ours to hand out."""
+        """A result's slot. Inputs and stored tensors are copied: they are not ours to hand out."""
         slot = self._builder.literal(self._lookup(result))
         if not (isinstance(result, Node) and result.op == "placeholder"):
             return slot

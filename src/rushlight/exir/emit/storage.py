@@ -27,7 +27,7 @@ def bytes_of(tensor: torch.Tensor) -> Any:
     """A tensor's elements in row-major order. A contiguous tensor is borrowed, not copied."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     flat = dense.as_strided([dense.numel()], [1])
-    return memoryview(flat.view(torch.uint8).numpy()).toreadonly()
+    return flat.view(torch.uint8).numpy().data.toreadonly()
 
 
 @dataclass(eq=False)
@@ -125,7 +125,7 @@ def _public(name: str) -> str | None:
 def _require_data(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         raise ExportError(
-            f"{name} is a meta, sparse or quantized tensor. Only dense tensors with data can be saved."
+            f"{name} is meta, sparse or quantized. Only dense tensors with data can be saved."
         )
 
 
