@@ -59,6 +59,21 @@ def test_argument_and_result_conventions():
     assert_runs_on_stock(Lambda(function), (randn(3, 4), torch.tensor([2, 0])))
 
 
+def test_shifts_and_scalars_on_the_left():
+    def function(x, by):
+        return x << 1, x >> 2, x << by, x >> by, 1 << by, torch.remainder(7, by), 7.5 % x
+
+    inputs = torch.tensor([[-9, 4, 33], [1, 2, 3]], dtype=torch.int32)
+    assert_runs_on_stock(Lambda(function), (inputs[0].clone(), inputs[1].clone()))
+
+
+def test_one_dimensional_layers():
+    model = nn.Sequential(
+        nn.Conv1d(2, 4, 3), nn.AvgPool1d(2), nn.MaxPool1d(2), nn.AdaptiveAvgPool1d(2), nn.GRU(2, 3)
+    )
+    assert_runs_on_stock(model.eval(), (randn(1, 2, 18),))
+
+
 def test_results_that_are_inputs_constants_repeats_or_python_values():
     def function(self, x):
         y = x + 1

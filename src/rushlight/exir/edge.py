@@ -35,6 +35,10 @@ _SCALAR_OVERLOADS = {
 _VALID_WITHOUT_CORE_TAG = {
     aten._assert_scalar.default,
     aten._upsample_bilinear2d_aa.default,
+    aten.bitwise_left_shift.Tensor,
+    aten.bitwise_left_shift.Tensor_Scalar,
+    aten.bitwise_right_shift.Tensor,
+    aten.bitwise_right_shift.Tensor_Scalar,
     aten.max.default,
     aten.min.default,
 }

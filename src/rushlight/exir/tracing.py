@@ -1,7 +1,7 @@
 """The two traces of an export: capturing the module, and decomposing it to Core ATen."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -35,6 +35,26 @@ _NEVER_DECOMPOSED = [
 ]
 
 
+def _scalar_first(operator: OpOverload) -> Callable[..., torch.Tensor]:
+    return lambda a, b: operator(aten.scalar_tensor(a, dtype=torch.result_type(a, b)), b)
+
+
+# Spellings that ExecuTorch's portable library lacks, by the ones that it has.
+_RESPELLED = {
+    aten.__lshift__.Scalar: aten.bitwise_left_shift.Tensor_Scalar,
+    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
+    aten.__rshift__.Scalar: aten.bitwise_right_shift.Tensor_Scalar,
+    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
+    **{
+        packet.Scalar_Tensor: _scalar_first(packet.Tensor)
+        for packet in (
+            *(aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
+            *(aten.bitwise_left_shift, aten.bitwise_right_shift),
+        )
+    },
+}
+
+
 @contextmanager
 def failures_as_export_errors(heading: str) -> Iterator[None]:
     try:
@@ -61,7 +81,7 @@ def capture(
 
 def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
     table = torch.export.default_decompositions()
-    table.update(get_decompositions(_ALSO_DECOMPOSED))
+    table.update(get_decompositions(_ALSO_DECOMPOSED) | _RESPELLED)
     for operator in [*_NEVER_DECOMPOSED, *preserved]:
         table.pop(operator, None)
     with failures_as_export_errors("PyTorch could not decompose the program"), _retracing(program):
