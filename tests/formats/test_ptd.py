@@ -39,6 +39,10 @@ PAYLOAD = DataPayload(
 )
 
 
+def span_of(file, tensor):
+    return file.tensor_span(tensor.external_key, tensor.tensor_layout)
+
+
 def serialize(payload, **config):
     return bytes(FlatTensorSerializer(FlatTensorConfig(**config)).serialize(payload))
 
@@ -75,13 +79,13 @@ def test_a_programs_tensor_is_found_and_checked(external, eager):
     file = DataFile(bytes(theirs), "model.ptd")
     values = ProgramFile(external.buffer, "model.pte").program.execution_plan[0].values
     weight = next(v.val for v in values if getattr(v.val, "external_key", "") == "linear.weight")
-    stored = np.frombuffer(file.tensor_span(weight).of(file.data), np.float32)
+    stored = np.frombuffer(span_of(file, weight).of(file.data), np.float32)
     assert stored.tolist() == eager.linear.weight.flatten().tolist()
     for change in {"sizes": [9, 1]}, {"dim_order": [1, 0]}, {"scalar_type": ScalarType.INT}:
         with pytest.raises(FormatError, match=r"model\.ptd.*'linear\.weight' is float32\[3, 3\]"):
-            file.tensor_span(dataclasses.replace(weight, **change))
+            span_of(file, dataclasses.replace(weight, **change))
     with pytest.raises(FormatError, match=r"other\.ptd has no tensor 'linear\.weight'"):
-        DataFile(serialize(PAYLOAD), "other.ptd").tensor_span(weight)
+        span_of(DataFile(serialize(PAYLOAD), "other.ptd"), weight)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -78,13 +78,11 @@ class DataFile:
                     f"bytes, found {span.size:,}"
                 )
 
-    def tensor_span(self, tensor: schema.Tensor) -> Span:
+    def tensor_span(self, key: str, needed: TensorLayout) -> Span:
         """The bytes of a program's external tensor, whose layout must be the stored one."""
-        key = tensor.external_key
-        if key is None or key not in self.entries:
+        if key not in self.entries:
             raise FormatError(f"{self.name} has no tensor {key!r}")
         span, layout = self.entries[key]
-        needed = tensor.tensor_layout
         if layout != needed:
             raise FormatError(
                 f"{self.name} does not fit the program: {key!r} is {layout or 'not a tensor'}, "

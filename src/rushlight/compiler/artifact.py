@@ -1,0 +1,131 @@
+"""The result of compiling: object code, and the plain facts needed to call it.
+
+Each function of an artifact takes the address of a *context*, an array of 64-bit words, and
+returns 0 or the number of a problem. The first words are those of `Slot`. The compiler hands out
+the rest, for the addresses of tensors and for sizes that are known only at run time.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+ALIGNMENT = 64
+
+
+class Slot(IntEnum):
+    WEIGHTS = 0
+    """The address of the packed weights, which `Artifact.prepare` fills."""
+    ARENA = 1
+    SCRATCH = 2
+    """The address of `SCRATCH_BYTES` for each thread."""
+    SCRATCH_BYTES = 3
+    THREADS = 4
+    POOL = 5
+    PARALLEL = 6
+    """The pool's function that runs a kernel. Not called with one thread."""
+    CALLBACK = 7
+    """A function from the number of a `Callback` to 0, or to 1 if it failed."""
+    FAILURE = 8
+    """Set by a kernel: the number of its own check that failed."""
+    DETAIL = 9
+    """This word and the next hold the numbers that a problem mentions."""
+    FIRST_FREE = 11
+
+
+class Port(NamedTuple):
+    """An input or a result."""
+
+    name: str
+    dtype: str | None
+    """None for a Python value that the program fixed."""
+    shape: tuple[int, ...] = ()
+    """The greatest size of each axis."""
+    minimum: tuple[int, ...] = ()
+    value: Any = None
+    slot: int = 0
+    """Holds the address of the row-major elements."""
+    size_slots: tuple[int | None, ...] = ()
+    """Hold the sizes of the axes that vary."""
+    scalar: bool = False
+    """It is a Python number to the caller, and a tensor of one element to the code."""
+
+
+class Signature(NamedTuple):
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    mutations: tuple[tuple[int, Port], ...] = ()
+    """Further results, each the new contents of the input with that number."""
+    input_tree: str = ""
+    output_tree: str = ""
+
+
+class Source(NamedTuple):
+    """Where a tensor's bytes are stored: under `key` in a `.ptd`, or at `offset` in the `.pte`."""
+
+    key: str | None
+    offset: int
+    size: int
+    scalar_type: int
+    sizes: tuple[int, ...]
+    dim_order: tuple[int, ...]
+
+
+class State(NamedTuple):
+    """A tensor that lasts between calls, where the file planned it."""
+
+    name: str | None
+    slot: int
+    memory_id: int
+    offset: int
+    size: int
+    initial: Source | None
+
+
+class Problem(NamedTuple):
+    """Why a method stopped. The details go between the parts of `text`."""
+
+    origin: str
+    text: tuple[str, ...]
+    blames_input: bool = False
+
+
+class Callback(NamedTuple):
+    """A delegate or a custom operator."""
+
+    name: str
+    origin: str
+    arguments: tuple[Any, ...]
+    """Ports, and lists of them."""
+    results: tuple[Port, ...]
+    payload: tuple[int, int] | None = None
+    """The offset and size of a delegate's bytes in the `.pte`."""
+    compile_specs: tuple[tuple[str, bytes], ...] = ()
+
+
+class Entry(NamedTuple):
+    """A function of the artifact."""
+
+    symbol: str
+    slots: int
+    arena_bytes: int
+    scratch_bytes: int
+    problems: tuple[Problem, ...]
+    """Status 1 is the first."""
+    callbacks: tuple[Callback, ...]
+    signature: Signature
+    states: tuple[State, ...]
+    multiply_adds: int
+    weight_bytes: int
+    """How much of the packed weights it reads."""
+    kernels: tuple[str, ...]
+    """The name of each kernel that it runs, in order."""
+
+
+class Artifact(NamedTuple):
+    objects: tuple[bytes, ...]
+    methods: dict[str, Entry]
+    prepare: Entry
+    """Computes the packed weights from the stored ones."""
+    sources: dict[int, Source]
+    """What `prepare` reads, by the slot for its address."""
+    weight_bytes: int
+    properties: dict[str, Any]

@@ -1,0 +1,51 @@
+"""Element types, as NumPy dtypes."""
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype
+
+BOOL = np.dtype(np.bool_)
+UINT8 = np.dtype(np.uint8)
+INT8 = np.dtype(np.int8)
+INT16 = np.dtype(np.int16)
+UINT16 = np.dtype(np.uint16)
+INT32 = np.dtype(np.int32)
+UINT32 = np.dtype(np.uint32)
+INT64 = np.dtype(np.int64)
+UINT64 = np.dtype(np.uint64)
+FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+HALVES = frozenset({FLOAT16, BFLOAT16})
+FLOATS = HALVES | {FLOAT32, FLOAT64}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS
+
+
+def is_signed(dtype: DType) -> bool:
+    return dtype.kind == "i"
+
+
+def working_type(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in: 16-bit floats are only stored."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value of a type."""
+    if is_float(dtype):
+        return -np.inf, np.inf
+    if dtype == BOOL:
+        return False, True
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def converted(number: float, dtype: DType) -> np.ndarray:
+    """A Python number in `dtype`. Integers wrap and floats overflow to infinity, as in C."""
+    with np.errstate(all="ignore"):
+        return np.array(number).astype(dtype)

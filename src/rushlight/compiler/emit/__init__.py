@@ -1,0 +1,1 @@
+"""From steps and kernels to object code."""

@@ -1,0 +1,174 @@
+"""Each method as one function, which checks its sizes and runs its kernels in order.
+
+A kernel takes (context, table, first task, end task, scratch). The table is constant, and says
+where each operand lies as a slot of the context and an offset.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot
+from rushlight.compiler.dtypes import INT64, UINT8
+from rushlight.compiler.ir.graph import Assign, Call, Guard, Method, Tensor
+from rushlight.compiler.ir.index import minimum
+from rushlight.compiler.kernels.choice import Chooser, Launch
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.nest import Lowering
+from rushlight.compiler.language.function import Function
+from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.passes.memory import aligned, plan_arena, weights_of
+from rushlight.compiler.target import Target
+
+# Instructions, below which handing work to another core costs more than it saves.
+_WORTH_THREADS = 8000
+
+
+class Emitter:
+    """Adds methods to a module. They share its kernels."""
+
+    def __init__(self, module: ir.Module, target: Target) -> None:
+        self.module, self.target = module, target
+        self.chooser = Chooser(target)
+        self._functions: dict[Kernel, Function] = {}
+        self.dispatch = self._dispatcher()
+
+    def entry(self, method: Method, symbol: str) -> Entry:
+        return _EntryWriter(self, method, symbol).write()
+
+    def kernel(self, kernel: Kernel, operand_count: int) -> Function:
+        if kernel not in self._functions:
+            name = f"{kernel.name}.{len(self._functions)}"
+            function = self._functions[kernel] = Function(self.module, self.target, name, 5)
+            context, table = (Pointer.at(each, INT64) for each in function.parameters[:2])
+            begin, end, scratch = function.parameters[2:]
+            operands = [context[table[2 * n]] + table[2 * n + 1] for n in range(operand_count)]
+
+            def fail(number: int, details: Sequence[Value]) -> None:
+                context[Slot.FAILURE] = number
+                _record(context, details)
+
+            code = Evaluator(function, context, operands, fail)
+            with code.tasks(kernel.tasks, begin, end) as task:
+                kernel.emit(code, task, Pointer.at(scratch, UINT8))
+            function.finish()
+        return self._functions[kernel]
+
+    def _dispatcher(self) -> Function:
+        function = Function(self.module, self.target, "dispatch", 5)
+        address, kernel, table, tasks, work = function.parameters
+        context = Pointer.at(address, INT64)
+        with function.when((work >= _WORTH_THREADS) & (tasks > 1) & (context[Slot.THREADS] > 1)):
+            function.call(context[Slot.PARALLEL], address, kernel, table, tasks, returns=INT64)
+            function.finish()
+        with function.when(tasks > 0):
+            function.call(kernel, address, table, 0, tasks, context[Slot.SCRATCH], returns=INT64)
+        function.finish()
+        return function
+
+
+def _record(context: Pointer, details: Sequence[Value]) -> None:
+    for number, detail in enumerate(details):
+        context[Slot.DETAIL + number] = detail
+
+
+def _tensor_ports(ports: Any) -> Iterator[Port]:
+    for port in ports:
+        if not isinstance(port, Port):
+            yield from _tensor_ports(port)
+        elif port.dtype is not None:
+            yield port
+
+
+class _EntryWriter:
+    def __init__(self, emitter: Emitter, method: Method, symbol: str) -> None:
+        self._emitter, self._method, self._symbol = emitter, method, symbol
+        self._function = Function(emitter.module, emitter.target, symbol, 1, public=True)
+        # It runs each instruction once, and optimising it would cost more than all the kernels.
+        self._function.llvm.attributes.add("noinline")
+        self._function.llvm.attributes.add("optnone")
+        self._context = Pointer.at(self._function.parameters[0], INT64)
+        self._problems: list[Problem] = []
+        self._callbacks: list[Callback] = []
+        self._kernels: list[Kernel] = []
+
+    def write(self) -> Entry:
+        method = self._method
+        arena_bytes = plan_arena(method)
+        self._context[Slot.FAILURE] = 0
+        for step in method.steps:
+            for launch in self._emitter.chooser.launches(step):
+                self._launch(launch)
+            if isinstance(step, Guard):
+                holds, *details = self._evaluate(step.value, *step.details)
+                with self._function.when(~holds):
+                    self._fail(step.problem, details)
+            elif isinstance(step, Assign):
+                (self._context[step.symbol.slot],) = self._evaluate(step.value)
+            elif isinstance(step, Call):
+                self._call(step)
+        self._function.finish()
+        return Entry(
+            symbol=self._symbol,
+            slots=method.slots,
+            arena_bytes=arena_bytes,
+            scratch_bytes=aligned(max((each.scratch_bytes for each in self._kernels), default=0)),
+            problems=tuple(self._problems),
+            callbacks=tuple(self._callbacks),
+            signature=method.signature,
+            states=tuple(method.states),
+            multiply_adds=sum(each.multiply_adds for each in self._kernels),
+            weight_bytes=sum(buffer.size for buffer in weights_of(method)),
+            kernels=tuple(each.name for each in self._kernels),
+        )
+
+    def _fail(self, problem: Problem, details: Sequence[Value]) -> None:
+        self._problems.append(problem)
+        _record(self._context, details)
+        self._function.finish(len(self._problems))
+
+    def _addresses(self, lowering: Lowering) -> list[Value]:
+        words = lowering.addresses()
+        return [self._context[slot] + n for slot, n in zip(words[::2], words[1::2], strict=True)]
+
+    def _evaluate(self, *terms: Any) -> list[Value]:
+        lowering = Lowering()
+        lowered = [lowering.lowered(term) for term in terms]
+        problems = list(lowering.problems)
+        code = Evaluator(
+            self._function,
+            self._context,
+            self._addresses(lowering),
+            lambda number, details: self._fail(problems[number - 1], details),
+        )
+        return [code.value(term) for term in lowered]
+
+    def _launch(self, launch: Launch) -> None:
+        function, (kernel, operands, elements) = self._function, launch
+        self._kernels.append(kernel)
+        code = function.address_of(self._emitter.kernel(kernel, len(operands.tensors)))
+        tasks, work = self._evaluate(kernel.task_count * minimum(elements, 1), kernel.work)
+        table = function.table(operands.addresses())
+        function.call(self._emitter.dispatch, function.parameters[0], code, table, tasks, work)
+        if operands.problems:
+            failure = self._context[Slot.FAILURE]
+            with function.when(failure.ne(0)):
+                function.finish(failure + len(self._problems))
+            self._problems += operands.problems
+
+    def _call(self, call: Call) -> None:
+        ports = _tensor_ports((call.callback.arguments, call.callback.results))
+        tensor: Tensor
+        for port, tensor in zip(ports, call.tensors + call.results, strict=True):
+            lowering = Lowering()
+            lowering.read(tensor, (0,) * tensor.rank)
+            (self._context[port.slot],) = self._addresses(lowering)
+        callback = self._context[Slot.CALLBACK]
+        with self._function.when(
+            self._function.call(callback, len(self._callbacks), returns=INT64).ne(0)
+        ):
+            self._fail(Problem(call.callback.origin, ("it failed",)), ())
+        self._callbacks.append(call.callback)

@@ -1,0 +1,28 @@
+"""LLVM's part: a module in, an object file out."""
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from rushlight.compiler.target import Target
+
+
+def new_module(target: Target) -> ir.Module:
+    module = ir.Module()
+    module.triple = target.triple
+    return module
+
+
+def object_code(module: ir.Module, target: Target) -> bytes:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+    )
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    parsed.data_layout = str(machine.target_data)
+    parsed.verify()
+    # The kernels arrive vectorised and hoisted, so variables into registers is all they need.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine.emit_object(parsed)

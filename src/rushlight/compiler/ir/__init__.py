@@ -1,0 +1,1 @@
+"""What the compiler reasons about: symbolic integers, expressions and graphs."""

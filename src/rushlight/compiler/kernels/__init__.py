@@ -1,0 +1,1 @@
+"""The loops that compute a tensor. `choice` picks one kind for each."""

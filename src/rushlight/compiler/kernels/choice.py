@@ -1,0 +1,76 @@
+"""Chooses the kernels that carry out each step."""
+
+from typing import NamedTuple
+
+from rushlight.compiler.ir.graph import (
+    Formula,
+    Routine,
+    Step,
+    Store,
+    Tensor,
+    Update,
+    axes_for,
+    private,
+)
+from rushlight.compiler.ir.index import Axis, Index, product
+from rushlight.compiler.kernels.attention import Attention
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.loops import Loops
+from rushlight.compiler.kernels.nest import Lowering, Nest
+from rushlight.compiler.kernels.product import Product
+from rushlight.compiler.kernels.rows import RowCall, Rows
+from rushlight.compiler.kernels.window import Window
+from rushlight.compiler.target import Target
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    operands: Lowering
+    elements: Index
+    """When this is 0, the kernel must not run."""
+
+
+class Chooser:
+    """Keeps one kernel for each distinct computation."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._kernels: dict[Nest | RowCall, Kernel] = {}
+
+    def launches(self, step: Step) -> list[Launch]:
+        if isinstance(step, Store):
+            pairs = zip(step.variables, step.tensors, strict=True)
+            found = [self._launch(variable, private(value).definition) for variable, value in pairs]
+        else:
+            found = [self._launch(step, step.definition)] if isinstance(step, Tensor) else []
+        return [launch for launch in found if launch is not None and launch.elements != 0]
+
+    def _launch(self, tensor: Tensor, definition: object) -> Launch | None:
+        lowering = Lowering()
+        computation: Nest | RowCall
+        match definition:
+            case Formula() if tensor.count != 0:
+                computation = lowering.nest(tensor, definition)
+            case Update(_, formula, combine):
+                computation = lowering.nest(tensor, formula, combine, may_collide=True)
+            case Routine(function, operands, arguments):
+                row = axes_for(tensor.shape[:-1])
+                rows = tuple(lowering.read(each, (*row, 0)) for each in (tensor, *operands))
+                axes = tuple(each for each in row if isinstance(each, Axis))
+                computation = RowCall(function, axes, rows, operands[0].shape[-1], arguments)
+            case _:
+                return None
+        if computation not in self._kernels:
+            self._kernels[computation] = self._choose(computation)
+        elements = product(axis.extent for axis in computation.axes)
+        return Launch(self._kernels[computation], lowering, elements)
+
+    def _choose(self, computation: Nest | RowCall) -> Kernel:
+        if isinstance(computation, RowCall):
+            return Rows(computation)
+        if computation.tilings:
+            kind = Product if len(computation.tilings) == 1 else Attention
+            return kind(computation, self._target)
+        if Window.suits(computation):
+            return Window(computation, self._target)
+        return Loops(computation, self._target)

@@ -1,0 +1,92 @@
+"""A tensor's definition in terms of addresses. Equal layers give equal nests, and share code."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rushlight.compiler.artifact import Problem
+from rushlight.compiler.ir.expression import Check, Expr, Load, Lookup
+from rushlight.compiler.ir.graph import Formula, Tensor, Tiling
+from rushlight.compiler.ir.index import Axis, Index, Symbol, offset_of, stride_along, terms_of
+from rushlight.compiler.ir.term import Term, free, rewrite
+from rushlight.compiler.language.values import Value
+
+
+class Read(Expr):
+    """`Read(dtype, operand, offset)`: an element of the kernel's operand with that number."""
+
+    @property
+    def offset(self) -> Index:
+        return self.args[2]
+
+    def __repr__(self) -> str:
+        return f"p{self.args[1]}[{self.offset}]"
+
+
+@dataclass(frozen=True)
+class Nest:
+    axes: tuple[Axis, ...]
+    destination: Read
+    body: Expr
+    tilings: tuple[Tiling, ...]
+    combine: Callable[[Value, Value], Value] | None
+    colliding: frozenset[Axis]
+    """Axes along which two iterations may write one element, and so must keep their order."""
+
+
+class Lowering:
+    """Numbers the tensors and the problems that one kernel refers to."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[Tensor, int] = {}
+        self.problems: dict[Problem, int] = {}
+
+    def addresses(self) -> list[int]:
+        """For each operand, a slot of the context and a byte offset from the address in it."""
+        words = []
+        for tensor in self.tensors:
+            assert tensor.place is not None
+            buffer, start = tensor.place.buffer, _fixed_part(tensor.place.offset)
+            words += [buffer.slot, buffer.offset + start * tensor.dtype.itemsize]
+        return words
+
+    def read(self, tensor: Tensor, indices: tuple[Index, ...]) -> Read:
+        assert tensor.place is not None
+        start = tensor.place.offset - _fixed_part(tensor.place.offset)
+        number = self.tensors.setdefault(tensor, len(self.tensors))
+        return Read(tensor.dtype, number, start + offset_of(indices, tensor.place.strides))
+
+    def lowered(self, term: Any) -> Any:
+        return rewrite(term, self._lower_part)
+
+    def _lower_part(self, part: Term) -> Term | None:
+        if isinstance(part, Load):
+            return self.read(part.tensor, part.indices)
+        if isinstance(part, Lookup | Check) and isinstance(problem := part.args[-1], Problem):
+            number = self.problems.setdefault(problem, len(self.problems) + 1)
+            return type(part)(*part.args[:-1], number)
+        return None
+
+    def nest(
+        self,
+        tensor: Tensor,
+        formula: Formula,
+        combine: Callable[[Value, Value], Value] | None = None,
+        may_collide: bool = False,
+    ) -> Nest:
+        destination = self.read(tensor, tuple(map(self.lowered, formula.index)))
+        colliding = (a for a in formula.axes if may_collide and not _is_distinct(formula, a))
+        body = self.lowered(formula.body)
+        return Nest(formula.axes, destination, body, formula.tilings, combine, frozenset(colliding))
+
+
+def _fixed_part(offset: Index) -> int:
+    return terms_of(offset).get((), 0)
+
+
+def _is_distinct(formula: Formula, axis: Axis) -> bool:
+    """Whether some dimension of the result moves with this axis and no other."""
+    return any(
+        stride_along(index, axis) and all(isinstance(v, Symbol) for v in free(index) - {axis})
+        for index in formula.index
+    )

@@ -1,0 +1,100 @@
+"""Matrix products and convolutions, with any pointwise epilogue.
+
+A task is one tile of rows by one block of panels. The rows stay in the first-level cache while
+the block streams from the second, where consecutive tasks find it again.
+"""
+
+from rushlight.compiler.ir.expression import Reduce, cost, work
+from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
+from rushlight.compiler.ir.term import find, substitute, walk
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.nest import Nest
+from rushlight.compiler.kernels.tile import (
+    Point,
+    Tile,
+    column_vectors,
+    multiply,
+    roles,
+    row_point,
+    spill,
+)
+from rushlight.compiler.language.memory import Pointer, stack_array
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.target import Target
+
+_ENOUGH_TASKS = 16
+# An epilogue is written out for the whole tile only where it is short and so is the product.
+_SHALLOW, _SHORT_EPILOGUE = 128, 16
+
+
+class Product(Kernel):
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self._nest = nest
+        (self._dot,), (self._tiling,) = find(Reduce, nest.body), nest.tilings
+        self._batch, self._rows, column = roles(nest.axes, *self._dot.operands)
+        assert column is not None
+        self._column = column
+        self._height = product(axis.extent for axis in self._rows)
+        self._lanes = target.lanes_of(self._dot.dtype.itemsize)
+        self._width = self._tiling.vectors * self._lanes
+        self._panels = ceil_divide(column.extent, self._width)
+        self._depth = upper(product(axis.extent for axis in self._dot.axes))
+        outer = [axis.extent for axis in self._batch]
+        row_tiles = ceil_divide(self._height, self._tiling.rows)
+        panel_bytes = max(self._depth * self._width * self._dot.dtype.itemsize, 1)
+        blocks = max(
+            ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
+            ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), 1)),
+            key=upper,
+        )
+        self._block = max(upper(ceil_divide(upper(self._panels), blocks)), 1)
+        self.tasks = [*outer, ceil_divide(self._panels, self._block), row_tiles]
+        self.work = work(nest.destination, nest.body) // self._lanes
+        self.multiply_adds = upper(product(axis.extent for axis in nest.axes)) * self._depth
+        self.name = f"product_{self._tiling.rows}x{self._width}"
+
+    def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
+        *outer, block, row_tile = task
+        batch = dict(zip(self._batch, outer, strict=True))
+        left, right = self._dot.operands
+        first_row = row_tile * self._tiling.rows
+        rows = [self._row(batch, first_row + n) for n in range(self._tiling.rows)]
+        first = block * self._block
+        with code.loop(self._panels, first, minimum(first + self._block, self._panels)) as panel:
+            columns = column_vectors(panel, self._tiling.vectors, self._lanes)
+            lefts = [substitute(left, row) for row in rows]
+            rights = [substitute(right, batch | {self._column: column}) for column in columns]
+            tile = multiply(code, self._dot.axes, lefts, rights, self._lanes)
+            if self._finishes_in_registers():
+                for row, sums in zip(rows, tile, strict=True):
+                    for column, total in zip(columns, sums, strict=True):
+                        self._finish(code, row | {self._column: column}, total)
+            else:
+                self._finish_row_by_row(code, tile, batch, first_row, panel)
+
+    def _row(self, batch: Point, position: Index) -> Point:
+        return batch | row_point(self._rows, self._height, position)
+
+    def _finishes_in_registers(self) -> bool:
+        short = sum(map(cost, walk(self._nest.body, stop=Reduce))) <= _SHORT_EPILOGUE
+        return short and self._depth <= _SHALLOW and self._column.extent % self._width == 0
+
+    def _finish_row_by_row(
+        self, code: Evaluator, tile: Tile, batch: Point, first_row: Index, panel: Index
+    ) -> None:
+        (rows, vectors), extent = self._tiling, self._column.extent
+        sums = stack_array(code.function, self._dot.dtype, rows * self._width)
+        spill(tile, sums, self._width)
+        with code.loop(rows) as number:
+            row = self._row(batch, first_row + number)
+            if extent % self._width == 0 and vectors <= 4:
+                columns = iter(column_vectors(panel, vectors, self._lanes))
+            else:
+                columns = code.sweep(extent, self._lanes, panel * vectors, (panel + 1) * vectors)
+            for column in columns:
+                total = code.read(sums, (number - panel) * self._width + column)
+                self._finish(code, row | {self._column: column}, total)
+
+    def _finish(self, code: Evaluator, point: Point, total: Value) -> None:
+        code.finish(self._nest.destination, self._nest.body, self._dot, total, point)

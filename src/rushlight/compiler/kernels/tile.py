@@ -1,0 +1,109 @@
+"""The register tile that every matrix product is built from.
+
+Each step broadcasts one element of the left operand for each row, loads a few vectors of the
+right one, and adds all their products to sums that stay in registers.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rushlight.compiler.ir.expression import Expr
+from rushlight.compiler.ir.graph import Tiling
+from rushlight.compiler.ir.index import Axis, Index, minimum, unflatten, upper
+from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.kernels.arrangement import merge, split
+from rushlight.compiler.kernels.evaluator import Evaluator, lane
+from rushlight.compiler.language.memory import Pointer, Variable
+from rushlight.compiler.language.values import Value, multiply_add
+from rushlight.compiler.target import Target
+
+Point = dict[Axis, Index]
+Tile = list[list[Value]]
+
+_MOST_ROWS = 8
+"""Each row may need a pointer, and x86 has few registers for them."""
+_MOST_VECTORS = 8
+_UNROLLED_DEPTH = 4
+
+
+def roles(
+    axes: Sequence[Axis], left: Expr, *rights: Expr
+) -> tuple[list[Axis], list[Axis], Axis | None]:
+    """The batch axes, the rows and the column. The column is of the first right operand."""
+    rows = [axis for axis in axes if all(axis not in right.free for right in rights)]
+    column = next((a for a in reversed(axes) if a in rights[0].free and a not in left.free), None)
+    return [axis for axis in axes if axis not in rows and axis is not column], rows, column
+
+
+def best_tiling(
+    height: Index, width: Index, lanes: int, target: Target, rows: int | None = None
+) -> Tiling:
+    def cycles(tiling: Tiling) -> float:
+        # Two multiply-adds and two loads a cycle, with a latency of four. Vectors cost a little
+        # more than broadcasts, since they stream from the second-level cache.
+        step = max(tiling.rows * tiling.vectors / 2, sum(tiling) / 2, 4)
+        step += 0.2 * tiling.vectors + 0.05 * tiling.rows
+        return (
+            step
+            * _expected_tiles(height, tiling.rows)
+            * _expected_tiles(width, tiling.vectors * lanes)
+        )
+
+    candidates = (
+        Tiling(count, vectors)
+        for count in ([rows] if rows else range(1, _MOST_ROWS + 1))
+        for vectors in range(1, _MOST_VECTORS + 1)
+        # One row uses each vector once, straight from memory.
+        if count * vectors + (vectors if count > 1 else 1) + 1 <= target.registers
+    )
+    return min(candidates, key=cycles)
+
+
+def _expected_tiles(extent: Index, size: int) -> float:
+    if isinstance(extent, int):
+        return -(-extent // size)
+    return max(upper(extent) / 2 / size + 0.5, 1)
+
+
+def row_point(rows: Sequence[Axis], count: Index, position: Index) -> Point:
+    """The indices of a row. Past the end, the last row is computed again."""
+    indices = unflatten(minimum(position, count - 1), [axis.extent for axis in rows])
+    return dict(zip(rows, indices, strict=True))
+
+
+def column_vectors(panel: Index, vectors: int, lanes: int) -> list[Index]:
+    return [(panel * vectors + number) * lanes + lane(lanes) for number in range(vectors)]
+
+
+class Sums:
+    def __init__(self, initial: Tile) -> None:
+        self._sums = [[Variable(value) for value in row] for row in initial]
+
+    def add(self, lefts: Sequence[Callable[[], Value]], rights: Sequence[Value]) -> None:
+        for row, left in zip(self._sums, lefts, strict=True):
+            spread = left().broadcast(rights[0].lanes)
+            for total, right in zip(row, rights, strict=True):
+                total.set(multiply_add(spread, right, total.get()))
+
+    def tile(self) -> Tile:
+        return [[total.get() for total in row] for row in self._sums]
+
+
+def multiply(
+    code: Evaluator, depth: Sequence[Axis], lefts: list[Expr], rights: list[Expr], lanes: int
+) -> Tile:
+    """The sums over `depth` of each left expression times each right one."""
+    axes, terms = merge(*split(depth, lefts + rights))
+    zero = code.function.constant(0, lefts[0].dtype, lanes)
+    sums = Sums([[zero] * len(rights)] * len(lefts))
+    for point in code.points(axes, _UNROLLED_DEPTH):
+        here = [substitute(term, point) for term in terms]
+        vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]
+        sums.add([partial(code.value, term) for term in here[: len(lefts)]], vectors)
+    return sums.tile()
+
+
+def spill(tile: Tile, to: Pointer, row_stride: int) -> None:
+    for number, row in enumerate(tile):
+        for position, value in enumerate(row):
+            (to + (number * row_stride + position * value.lanes)).store(value)

@@ -1,0 +1,66 @@
+"""Depthwise convolution and pooling: neighbouring windows at once, which share their loads."""
+
+from rushlight.compiler.ir.expression import DOT, Reduce, work
+from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
+from rushlight.compiler.ir.term import find, substitute
+from rushlight.compiler.kernels.arrangement import is_contiguous
+from rushlight.compiler.kernels.evaluator import Evaluator, accumulate, lanes_in
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.loops import arranged
+from rushlight.compiler.kernels.nest import Nest
+from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.target import Target
+
+_WIDEST_UNROLLED = 7
+
+
+class Window(Kernel):
+    """Vectors run along the last axis, and a group of windows along the one before."""
+
+    @staticmethod
+    def suits(nest: Nest) -> bool:
+        reductions = find(Reduce, nest.body)
+        if len(reductions) != 1 or len(nest.axes) < 2 or nest.combine or nest.colliding:
+            return False
+        axes, _, body = arranged(nest)
+        (reduction,) = find(Reduce, body)
+        return (
+            len(axes) > 1 and {*axes[-2:]} <= reduction.free and is_contiguous(axes[-1], reduction)
+        )
+
+    def __init__(self, nest: Nest, target: Target) -> None:
+        (*self._outer, self._slide, self._vector), self._destination, self._body = arranged(nest)
+        (self._reduction,) = find(Reduce, self._body)
+        self._lanes = target.lanes_of(self._reduction.dtype.itemsize)
+        length = self._slide.extent
+        # Half of the registers hold sums; the fewest groups are shared out evenly.
+        most = min(target.registers // 2, 8)
+        self._group = (
+            ceil_divide(length, ceil_divide(length, most)) if isinstance(length, int) else 4
+        )
+        self.tasks = [*(axis.extent for axis in self._outer), ceil_divide(length, self._group)]
+        self.work = work(self._destination, self._body) // self._lanes
+        self.name = "depthwise" if self._reduction.reducer is DOT else "pool"
+        if self._reduction.reducer is DOT:
+            self.multiply_adds = upper(product(a.extent for a in nest.axes + self._reduction.axes))
+
+    def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
+        group, length = upper(self._group), self._slide.extent
+        first = task[-1] * group
+        if lower(length) >= group:  # the last group steps back to overlap the one before
+            slides = [minimum(first, length - group) + n for n in range(group)]
+        else:
+            slides = [minimum(first + n, length - 1) for n in range(group)]
+        outer = dict(zip(self._outer, task, strict=False))
+        for position in code.sweep(self._vector.extent, self._lanes):
+            points = [outer | {self._slide: slide, self._vector: position} for slide in slides]
+            totals = [code.identity(self._reduction, lanes_in(position)) for _ in points]
+            windows = [
+                [substitute(each, point) for each in self._reduction.operands] for point in points
+            ]
+            for taps in code.points(self._reduction.axes, _WIDEST_UNROLLED):
+                for total, operands in zip(totals, windows, strict=True):
+                    given = [code.value(substitute(each, taps)) for each in operands]
+                    total.set(accumulate(self._reduction, total.get(), given))
+            for total, point in zip(totals, points, strict=True):
+                code.finish(self._destination, self._body, self._reduction, total.get(), point)

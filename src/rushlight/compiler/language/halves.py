@@ -1,0 +1,46 @@
+"""Conversions that include the 16-bit floats, in integer arithmetic that every target has."""
+
+from rushlight.compiler.dtypes import BFLOAT16, FLOAT32, HALVES, UINT16, UINT32, DType
+from rushlight.compiler.language.values import Value, where
+
+_SIGN = 0x8000_0000
+_INFINITY = 0x7F80_0000
+_REBIAS = (127 - 15) << 23
+
+
+def convert(value: Value, dtype: DType) -> Value:
+    if value.dtype == dtype:
+        return value
+    if value.dtype in HALVES:
+        value = _widened(value)
+    if dtype in HALVES:
+        return _narrowed(value.astype(FLOAT32), dtype).astype(UINT16).bitcast(dtype)
+    return value.astype(dtype)
+
+
+def _widened(half: Value) -> Value:
+    bits = half.bitcast(UINT16).astype(UINT32)
+    if half.dtype == BFLOAT16:
+        return (bits << 16).bitcast(FLOAT32)
+    magnitude = bits & 0x7FFF
+    subnormal = (magnitude.astype(FLOAT32) * 2.0**-24).bitcast(UINT32)
+    finite = where(magnitude < 0x400, subnormal, (magnitude << 13) + _REBIAS)
+    unsigned = where(magnitude >= 0x7C00, (magnitude << 13) | _INFINITY, finite)
+    return (unsigned | ((bits << 16) & _SIGN)).bitcast(FLOAT32)
+
+
+def _drop_bits(bits: Value, count: int) -> Value:
+    """Shift right, rounding to the nearest and ties to even."""
+    return (bits + ((1 << count - 1) - 1) + ((bits >> count) & 1)) >> count
+
+
+def _narrowed(value: Value, dtype: DType) -> Value:
+    bits = value.bitcast(UINT32)
+    if dtype == BFLOAT16:
+        return where(value.ne(value), 0x7FC0, _drop_bits(bits, 16))
+    size = abs(value)
+    # Beside 0.5, a float32's last place is worth 2**-24, the step between subnormal halves.
+    subnormal = (size + 0.5).bitcast(UINT32) & 0xFFFF
+    finite = where(size < 2.0**-14, subnormal, _drop_bits(size.bitcast(UINT32) - _REBIAS, 13))
+    unsigned = where(value.ne(value), 0x7E00, where(size >= 65520.0, 0x7C00, finite))
+    return unsigned | ((bits & _SIGN) >> 16)

@@ -1,0 +1,104 @@
+"""Pointers and local variables."""
+
+from typing import TYPE_CHECKING
+
+from llvmlite import ir
+
+from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8, DType
+from rushlight.compiler.language.values import Operand, Value, llvm_constant, llvm_type
+
+if TYPE_CHECKING:
+    from rushlight.compiler.language.function import Function
+
+POINTER = ir.PointerType()
+
+
+class Pointer:
+    """The address of elements of one type. Tables hold addresses as 64-bit integers."""
+
+    def __init__(self, function: "Function", llvm: ir.Value, dtype: DType) -> None:
+        self.function = function
+        self.llvm = llvm
+        self.dtype = dtype
+        self._stored = UINT8 if dtype == BOOL else dtype
+
+    @staticmethod
+    def at(address: Value, dtype: DType) -> "Pointer":
+        function = address.function
+        return Pointer(function, function.builder.inttoptr(address.llvm, POINTER), dtype)
+
+    def address(self) -> Value:
+        word = self.function.builder.ptrtoint(self.llvm, llvm_type(INT64))
+        return Value(self.function, word, INT64)
+
+    def cast(self, dtype: DType) -> "Pointer":
+        return Pointer(self.function, self.llvm, dtype)
+
+    def __add__(self, elements: Value | int) -> "Pointer":
+        if isinstance(elements, int) and elements == 0:
+            return self
+        step = self.function.value(elements).llvm
+        moved = self.function.builder.gep(self.llvm, [step], source_etype=llvm_type(self._stored))
+        return Pointer(self.function, moved, self.dtype)
+
+    def load(self, lanes: int = 1) -> Value:
+        kind = llvm_type(self._stored, lanes)
+        loaded = self.function.builder.load(self.llvm, typ=kind, align=self.dtype.itemsize)
+        return Value(self.function, loaded, self._stored, lanes).astype(self.dtype)
+
+    def store(self, value: Operand) -> None:
+        stored = self.function.value(value, self.dtype).astype(self._stored)
+        self.function.builder.store(stored.llvm, self.llvm, align=self.dtype.itemsize)
+
+    def __getitem__(self, position: Value | int) -> Value:
+        return (self + position).load()
+
+    def __setitem__(self, position: Value | int, value: Operand) -> None:
+        (self + position).store(value)
+
+    def prefetch(self) -> None:
+        """Ask for this cache line in the second-level cache. Any address is safe."""
+        read, locality, data = (self.function.constant(flag, INT32) for flag in (0, 2, 1))
+        self.function.call("llvm.prefetch.p0", self, read, locality, data)
+
+    def atomic_load(self) -> Value:
+        kind, size = llvm_type(self.dtype), self.dtype.itemsize
+        loaded = self.function.builder.load_atomic(self.llvm, "seq_cst", size, typ=kind)
+        return Value(self.function, loaded, self.dtype)
+
+    def atomic(self, operation: str, value: Operand) -> Value:
+        """Apply "xchg", "add" or "sub", and return what was there before."""
+        operand = self.function.value(value, self.dtype)
+        builder = self.function.builder
+        return operand.like(builder.atomic_rmw(operation, self.llvm, operand.llvm, "seq_cst"))
+
+    def compare_and_swap(self, expected: Value, value: Value) -> Value:
+        """Whether the swap happened."""
+        builder = self.function.builder
+        outcome = builder.cmpxchg(self.llvm, expected.llvm, value.llvm, "seq_cst")
+        return Value(self.function, builder.extract_value(outcome, 1), BOOL)
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._function = initial.function
+        self._dtype, self.lanes = initial.dtype, initial.lanes
+        self._cell = self._function.frame.alloca(initial.llvm.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        loaded = self._function.builder.load(self._cell)
+        return Value(self._function, loaded, self._dtype, self.lanes)
+
+    def set(self, value: Operand) -> None:
+        stored = self._function.value(value, self._dtype).broadcast(self.lanes)
+        self._function.builder.store(stored.llvm, self._cell)
+
+
+def stack_array(function: "Function", dtype: DType, count: int) -> Pointer:
+    cell = function.frame.alloca(llvm_type(dtype), llvm_constant(count, INT32))
+    cell.align = 64
+    cell.type = POINTER
+    return Pointer(function, cell, dtype)

@@ -1,0 +1,283 @@
+"""Typed scalars and vectors with Python's operators.
+
+Both operands of an operator have one element type. A Python number takes the type of the other
+operand, and a scalar beside a vector is broadcast.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from llvmlite import ir
+
+from rushlight.compiler.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    HALVES,
+    INT32,
+    INT64,
+    DType,
+    converted,
+    extremes,
+    is_float,
+    is_signed,
+)
+
+if TYPE_CHECKING:
+    from rushlight.compiler.language.function import Function
+
+Operand: TypeAlias = "Value | float"
+
+
+@cache
+def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
+    """16-bit floats are held as their bits, since few targets compute on them."""
+    if lanes > 1:
+        return ir.VectorType(llvm_type(dtype), lanes)
+    if dtype in (FLOAT32, FLOAT64):
+        return ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
+    return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _llvm_constant(number: float, sign: str, dtype: DType, lanes: int) -> ir.Constant:
+    # `sign` keeps -0.0 apart from 0.0 in the cache.
+    if lanes > 1:
+        return ir.Constant(llvm_type(dtype, lanes), [llvm_constant(number, dtype)] * lanes)
+    value = converted(number, dtype)
+    return ir.Constant(llvm_type(dtype), (value.view("i2") if dtype in HALVES else value).item())
+
+
+def llvm_constant(number: float, dtype: DType, lanes: int = 1) -> ir.Constant:
+    return _llvm_constant(number, str(number)[0], dtype, lanes)
+
+
+def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Callable[..., "Value"]:
+    def operate(left: Operand, right: Operand) -> "Value":
+        a, b = aligned(left, right)
+        name = floating if is_float(a.dtype) else signed if is_signed(a.dtype) else unsigned
+        return a.like(getattr(a.function.builder, name or signed)(a.llvm, b.llvm))
+
+    return operate
+
+
+def _reflected(operate: Callable[..., "Value"]) -> Callable[..., "Value"]:
+    return lambda right, left: operate(left, right)
+
+
+def _comparison(relation: str) -> Callable[..., "Value"]:
+    def compare(left: "Value", right: Operand) -> "Value":
+        a, b = aligned(left, right)
+        builder = a.function.builder
+        if is_float(a.dtype):
+            emit = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+        else:
+            emit = builder.icmp_signed if is_signed(a.dtype) else builder.icmp_unsigned
+        return a.like(emit(relation, a.llvm, b.llvm), BOOL)
+
+    return compare
+
+
+class Value:
+    """A scalar or a vector in generated code. `literal` is its number, if it is a constant."""
+
+    __slots__ = ("dtype", "function", "lanes", "literal", "llvm")
+
+    def __init__(
+        self,
+        function: "Function",
+        llvm: ir.Value,
+        dtype: DType,
+        lanes: int = 1,
+        literal: float | None = None,
+    ) -> None:
+        self.function = function
+        self.llvm = llvm
+        self.dtype = dtype
+        self.lanes = lanes
+        self.literal = literal
+
+    def like(self, llvm: ir.Value, dtype: DType | None = None) -> "Value":
+        return Value(self.function, llvm, self.dtype if dtype is None else dtype, self.lanes)
+
+    __add__ = _arithmetic("fadd", "add")
+    __sub__ = _arithmetic("fsub", "sub")
+    __mul__ = _arithmetic("fmul", "mul")
+    __truediv__ = _arithmetic("fdiv", "sdiv", "udiv")
+    """Integers round towards zero, and the caller keeps the divisor from trapping."""
+    __mod__ = _arithmetic("frem", "srem", "urem")
+    """The remainder has the sign of the dividend, as in C."""
+    __and__ = _arithmetic("", "and_")
+    __or__ = _arithmetic("", "or_")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__ = _arithmetic("", "shl")
+    __rshift__ = _arithmetic("", "ashr", "lshr")
+    __radd__ = _reflected(__add__)
+    __rsub__ = _reflected(__sub__)
+    __rmul__ = _reflected(__mul__)
+    __rtruediv__ = _reflected(__truediv__)
+    __rlshift__ = _reflected(__lshift__)
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    eq = _comparison("==")
+    ne = _comparison("!=")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth while compiling; use `when` or `where`")
+
+    def __neg__(self) -> "Value":
+        if is_float(self.dtype):
+            return self.like(self.function.builder.fneg(self.llvm))
+        return 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __abs__(self) -> "Value":
+        return intrinsic("fabs", self) if is_float(self.dtype) else where(self < 0, -self, self)
+
+    def bitcast(self, dtype: DType) -> "Value":
+        target = llvm_type(dtype, self.lanes)
+        return self.like(self.function.builder.bitcast(self.llvm, target), dtype)
+
+    def astype(self, dtype: DType) -> "Value":
+        """Convert as C does. 16-bit floats go through `halves.convert`."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.ne(0)
+        builder, target = self.function.builder, llvm_type(dtype, self.lanes)
+        widens = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
+        if is_float(self.dtype) and not is_float(dtype):
+            return self._truncated(INT32 if dtype.itemsize < 4 or dtype == INT32 else INT64, dtype)
+        if is_float(self.dtype):
+            emit = builder.fpext if widens else builder.fptrunc
+        elif is_float(dtype):
+            emit = builder.sitofp if is_signed(self.dtype) else builder.uitofp
+        elif widens:
+            emit = builder.sext if is_signed(self.dtype) else builder.zext
+        else:
+            emit = builder.trunc
+        return self.like(emit(self.llvm, target), dtype)
+
+    def _truncated(self, through: DType, dtype: DType) -> "Value":
+        # LLVM leaves a float out of range undefined; this gives what x86 gives PyTorch.
+        least = extremes(through)[0]
+        whole = self.function.builder.fptosi(self.llvm, llvm_type(through, self.lanes))
+        return where(abs(self) < -float(least), self.like(whole, through), least).astype(dtype)
+
+    def broadcast(self, lanes: int) -> "Value":
+        if lanes == self.lanes:
+            return self
+        assert self.lanes == 1, "vectors of different lengths"
+        if self.literal is not None:
+            return self.function.constant(self.literal, self.dtype, lanes)
+        empty = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
+        first = self.function.builder.insert_element(empty, self.llvm, llvm_constant(0, INT32))
+        spread = self.function.builder.shuffle_vector(first, empty, llvm_constant(0, INT32, lanes))
+        return Value(self.function, spread, self.dtype, lanes)
+
+    def lane(self, number: int) -> "Value":
+        if self.lanes == 1:
+            return self
+        element = self.function.builder.extract_element(self.llvm, llvm_constant(number, INT32))
+        return Value(self.function, element, self.dtype)
+
+    def pick(self, numbers: Sequence[int]) -> "Value":
+        """The given lanes, as a vector."""
+        if len(numbers) == 1:
+            return self.lane(numbers[0])
+        mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
+        picked = self.function.builder.shuffle_vector(self.llvm, self.llvm, mask)
+        return Value(self.function, picked, self.dtype, len(numbers))
+
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combine all lanes into a scalar."""
+        if self.lanes == 1:
+            return self
+        half = 1 << (self.lanes - 1).bit_length() - 1
+        low, high = self.pick(range(half)), self.pick(range(half, self.lanes))
+        if low.lanes == high.lanes:
+            return combine(low, high).fold(combine)
+        return combine(low.fold(combine), high.fold(combine))
+
+    def any(self) -> "Value":
+        return self if self.lanes == 1 else intrinsic("vector.reduce.or", self, scalar=True)
+
+
+def aligned(*operands: Operand) -> list[Value]:
+    """The operands as values of one type and length."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    function, dtype = values[0].function, values[0].dtype
+    lanes = max(value.lanes for value in values)
+    assert all(value.dtype == dtype for value in values), [value.dtype for value in values]
+    return [
+        each.broadcast(lanes) if isinstance(each, Value) else function.constant(each, dtype, lanes)
+        for each in operands
+    ]
+
+
+def vector(elements: Sequence[Value]) -> Value:
+    first = elements[0]
+    if len(elements) == 1:
+        return first
+    result = ir.Constant(llvm_type(first.dtype, len(elements)), ir.Undefined)
+    for number, element in enumerate(elements):
+        position = llvm_constant(number, INT32)
+        result = first.function.builder.insert_element(result, element.llvm, position)
+    return Value(first.function, result, first.dtype, len(elements))
+
+
+def intrinsic(name: str, *operands: Operand, scalar: bool = False) -> Value:
+    """Call one of LLVM's intrinsics that is overloaded on its operands' type."""
+    values = aligned(*operands)
+    first = values[0]
+    element = llvm_type(first.dtype).intrinsic_name
+    suffix = element if first.lanes == 1 else f"v{first.lanes}{element}"
+    lanes = 1 if scalar else first.lanes
+    return first.function.call(f"llvm.{name}.{suffix}", *values, returns=first.dtype, lanes=lanes)
+
+
+def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+    a, b = aligned(if_true, if_false)
+    a, b = (each.broadcast(max(a.lanes, condition.lanes)) for each in (a, b))
+    return a.like(a.function.builder.select(condition.llvm, a.llvm, b.llvm))
+
+
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c`, in one instruction where the target has it."""
+    x, y, z = aligned(a, b, c)
+    return intrinsic("fmuladd", x, y, z) if is_float(x.dtype) else x * y + z
+
+
+def at_least(value: Value, floor: Operand) -> Value:
+    """The greater, in one instruction: NaN passes through `value` but not through `floor`."""
+    return where(value < floor, floor, value)
+
+
+def at_most(value: Value, ceiling: Operand) -> Value:
+    return where(value > ceiling, ceiling, value)
+
+
+def _may_be_nan(value: Value) -> bool:
+    return is_float(value.dtype) and (value.literal is None or value.literal != value.literal)
+
+
+def maximum(a: Value, b: Value) -> Value:
+    """The greater, and NaN if either is."""
+    return where(b.ne(b), b, at_least(a, b)) if _may_be_nan(b) else at_least(a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return where(b.ne(b), b, at_most(a, b)) if _may_be_nan(b) else at_most(a, b)
+
+
+def floor_divide(dividend: Value, divisor: Operand) -> Value:
+    """Integer division that rounds down."""
+    a, b = aligned(dividend, divisor)
+    if not is_signed(a.dtype):
+        return a / b
+    return a / b - ((a % b).ne(0) & ((a ^ b) < 0)).astype(a.dtype)

@@ -1,0 +1,1 @@
+"""From a method's instructions to a graph, with every shape inferred."""

@@ -1,0 +1,185 @@
+"""What each of a plan's values holds as its instructions go by."""
+
+from typing import Any
+
+import numpy as np
+
+from rushlight.compiler.artifact import Source, State
+from rushlight.compiler.dtypes import FLOATS, DType
+from rushlight.compiler.ir.graph import (
+    Buffer,
+    Given,
+    Method,
+    Place,
+    Shape,
+    Store,
+    Stored,
+    Tensor,
+    compute,
+    private,
+)
+from rushlight.compiler.ir.index import dense_strides
+from rushlight.compiler.operators.conditions import Refusal, require
+from rushlight.compiler.operators.views import permute, reshape
+from rushlight.formats import schema
+from rushlight.formats.pte import ProgramFile
+from rushlight.formats.scalar_types import byte_size, numpy_dtype
+
+Location = tuple[int, int]
+
+
+def element_type(declared: schema.Tensor) -> DType:
+    dtype = numpy_dtype(declared.scalar_type)
+    require(dtype.kind in "biu" or dtype in FLOATS, f"tensors of type {dtype} are not supported")
+    return dtype
+
+
+def outside(shape: Shape, dtype: DType, slot: int, mutable: bool = False) -> Tensor:
+    """Row-major elements at the address in `slot`."""
+    place = Place(Buffer(slot), 0, dense_strides(shape))
+    return Tensor(shape, dtype, Given(mutable), row_major=True, place=place)
+
+
+def _location(declared: schema.Tensor) -> Location | None:
+    """Empty tensors take no memory, so their offsets say nothing."""
+    where = declared.allocation_info
+    return None if where is None or 0 in declared.sizes else (where.memory_id, where.memory_offset)
+
+
+def _in_memory_order(declared: schema.Tensor) -> tuple[int, ...]:
+    return tuple(declared.sizes[dim] for dim in declared.dim_order)
+
+
+def _in_logical_order(stored: Tensor, declared: schema.Tensor) -> Tensor:
+    return permute(stored, [declared.dim_order.index(dim) for dim in range(stored.rank)])
+
+
+class Frame:
+    """Planned tensors are tracked by address: two at one address are views of each other, and one
+    that is read before anything writes there is state."""
+
+    def __init__(
+        self,
+        file: ProgramFile,
+        plan: schema.ExecutionPlan,
+        method: Method,
+        stored: dict[Source, Tensor],
+    ) -> None:
+        self.declared = [value.val for value in plan.values]
+        self._file = file
+        self._method = method
+        self._stored = stored
+        self._written: dict[int, Any] = {}
+        self._memory: dict[Location, Tensor] = {}
+        self._unread: set[Location] = set()
+        self._states: dict[Location, tuple[Tensor, Tensor, schema.Tensor]] = {}
+        """The variable, its contents when the method starts, and its declaration."""
+
+    def write(self, number: int, value: Any) -> None:
+        self._written[number] = value
+        declared = self.declared[number]
+        if isinstance(declared, schema.Tensor) and (location := _location(declared)):
+            self._memory[location] = value
+            self._unread.add(location)
+
+    def read(self, number: int) -> Any:
+        match declared := self.declared[number]:
+            case schema.Tensor():
+                return self._read_tensor(number, declared)
+            case _ if number in self._written:
+                return self._written[number]
+            case schema.IntList(items) | schema.TensorList(items):
+                return [self.read(item) for item in items]
+            case schema.OptionalTensorList(items):
+                return [None if item == -1 else self.read(item) for item in items]
+            case schema.DoubleList(items) | schema.BoolList(items):
+                return list(items)
+            case schema.Int(value) | schema.Bool(value) | schema.Double(value):
+                return value
+            case schema.String(value):
+                return value
+        return None
+
+    def members(self, number: int) -> list[int]:
+        """The tensors of a list, or the value itself."""
+        declared = self.declared[number]
+        is_list = isinstance(declared, schema.TensorList | schema.OptionalTensorList)
+        return declared.items if is_list else [number]  # type: ignore[union-attr]
+
+    def address(self, number: int) -> object:
+        """Equal for a tensor and its static views."""
+        declared = self.declared[number]
+        location = _location(declared) if isinstance(declared, schema.Tensor) else None
+        if location is None:
+            return number
+        assert isinstance(declared, schema.Tensor)
+        return location, byte_size(declared.scalar_type, declared.sizes)
+
+    def is_blank(self, number: int, read_later: bool) -> bool:
+        """Whether a value is a tensor that is still to be computed, and not a view or state."""
+        declared = self.declared[number]
+        if not isinstance(declared, schema.Tensor) or number in self._written:
+            return False
+        if declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name:
+            return False
+        if declared.data_buffer_idx or (location := _location(declared)) in self._states:
+            return False
+        there = self._memory.get(location) if location else None
+        if there is None or there.most_bytes != byte_size(declared.scalar_type, declared.sizes):
+            return True
+        return read_later and location not in self._unread
+
+    def _read_tensor(self, number: int, declared: schema.Tensor) -> Tensor:
+        location, own = _location(declared), self._written.get(number)
+        if location is None:
+            return self._constant(declared) if own is None else own
+        if location not in self._memory:
+            self._memory[location] = self._state(location, declared)
+        self._unread.discard(location)
+        there = self._memory[location]
+        if there.dtype != element_type(declared):
+            raise Refusal(f"a {there.dtype} tensor is read as {element_type(declared)}")
+        return reshape(there, declared.sizes if own is None else own.shape)
+
+    def _source(self, declared: schema.Tensor) -> Source | None:
+        span, key = self._file.tensor_span(declared), declared.external_key
+        if span is None and key is None:
+            return None
+        size = byte_size(declared.scalar_type, declared.sizes)
+        layout = int(declared.scalar_type), tuple(declared.sizes), tuple(declared.dim_order)
+        return Source(key, span.offset if span else 0, size, *layout)
+
+    def _constant(self, declared: schema.Tensor) -> Tensor:
+        dtype, source = element_type(declared), self._source(declared)
+        if 0 in declared.sizes:
+            return compute(declared.sizes, dtype, lambda *i: 0)
+        if source is None:
+            raise Refusal("a tensor is read before anything computes it")
+        if source.key is None and source.size == dtype.itemsize:
+            number = np.frombuffer(self._file.data, dtype, 1, source.offset).item()
+            return compute(declared.sizes, dtype, lambda *i: number)
+        if source not in self._stored:
+            shape = _in_memory_order(declared)
+            self._stored[source] = Tensor(shape, dtype, Stored(source), row_major=True)
+        return _in_logical_order(self._stored[source], declared)
+
+    def _state(self, location: Location, declared: schema.Tensor) -> Tensor:
+        slot, dtype = self._method.new_slot(), element_type(declared)
+        variable = outside(_in_memory_order(declared), dtype, slot, mutable=True)
+        name = declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name
+        state = State(name or None, slot, *location, variable.most_bytes, self._source(declared))
+        self._method.states.append(state)
+        contents = _in_logical_order(variable, declared)
+        self._states[location] = variable, contents, declared
+        return contents
+
+    def write_back(self) -> Store:
+        """The step that makes the changes to state last."""
+        values, variables = [], []
+        for location, (variable, initial, declared) in self._states.items():
+            if self._memory[location] is not initial:
+                final = reshape(self._memory[location], initial.shape)
+                require(final.dtype == variable.dtype, "the type of a state changes")
+                values.append(private(permute(final, declared.dim_order)))
+                variables.append(variable)
+        return Store(tuple(values), tuple(variables))

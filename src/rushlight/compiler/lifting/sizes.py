@@ -1,0 +1,117 @@
+"""Sizes that are known only while a method runs.
+
+A file stores only an upper bound for each. Such a size starts as a symbol. When an operator
+shows that it must equal something older, or lie in a narrower range, lifting starts again with
+that knowledge, and the size is checked at the point where it arrives.
+"""
+
+from dataclasses import dataclass, field
+
+from rushlight.compiler.artifact import Problem
+from rushlight.compiler.ir.expression import Const, Expr, as_expr
+from rushlight.compiler.ir.graph import Assign, Guard, Method, Shape
+from rushlight.compiler.ir.index import Index, Symbol, lower, terms_of, upper
+from rushlight.compiler.ir.term import free, substitute
+
+LARGEST = (1 << 63) - 1
+
+
+class Learned(Exception):
+    """Lift the method again: more is known about a size."""
+
+
+@dataclass
+class Knowledge:
+    """What earlier attempts found out, by the slot of each symbol."""
+
+    equal_to: dict[int, Index] = field(default_factory=dict)
+    at_most: dict[int, int] = field(default_factory=dict)
+
+
+class Sizes:
+    def __init__(self, method: Method, knowledge: Knowledge) -> None:
+        self._method = method
+        self._knowledge = knowledge
+        self._current: dict[int, Index] = {}
+
+    def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None:
+        if not (isinstance(condition, Const) and condition.value):
+            self._method.steps.append(Guard(condition, problem, details))
+
+    def unchecked(self) -> Symbol:
+        """A word that something else writes, and that nothing has checked."""
+        return Symbol(self._method.new_slot(), -LARGEST - 1, LARGEST)
+
+    def assigned(self, value: "Index | Expr") -> Symbol:
+        symbol = self.unchecked()
+        self._method.steps.append(Assign(as_expr(value), symbol))
+        return symbol
+
+    def define(
+        self,
+        given: Symbol,
+        least: int,
+        greatest: int,
+        what: Problem,
+        scale: int = 1,
+        shift: int = 0,
+    ) -> Index:
+        """The `n` from `least` to `greatest` for which `given == scale * n + shift`.
+
+        The text of `what` describes `given`, and has a gap for its value.
+        """
+        slot = self._method.new_slot()
+        greatest = min(greatest, self._knowledge.at_most.get(slot, greatest))
+        low, high = scale * least + shift, scale * greatest + shift
+        allowed = f"from {low} to {high}" if least > -LARGEST else f"at most {high}"
+        allowed += f" in steps of {scale}" if scale != 1 else ""
+        steps = (given - shift) // scale
+        fits = (as_expr(given) >= low) & (as_expr(given) <= high)
+        problem = _extended(what, f", but must be {allowed}")
+        self.guard(fits & as_expr(steps * scale + shift).eq(given), problem, (given,))
+        size: Index
+        if least == greatest:
+            size = least
+        elif slot in self._knowledge.equal_to:
+            known = self._knowledge.equal_to[slot]
+            size = substitute(known, {each: self._current[each.args[0]] for each in free(known)})
+            self.confirm(given, size * scale + shift, what)
+        else:
+            size = Symbol(slot, least, greatest)
+            self._method.steps.append(Assign(as_expr(steps), size))
+        self._current[slot] = size
+        return size
+
+    def confirm(self, given: Symbol, size: Index, what: Problem) -> None:
+        reason = "" if isinstance(size, int) else " to agree with the sizes before it"
+        problem = _extended(what, ", but must be ", reason)
+        self.guard(as_expr(given).eq(size), problem, (given, size))
+
+    def unify(self, left: Index, right: Index) -> None:
+        if lower(left - right) <= 0 <= upper(left - right) and (line := self._line(left - right)):
+            symbol, factor, rest = line
+            if rest % factor == 0:
+                self._knowledge.equal_to[symbol.slot] = -rest // factor
+                raise Learned
+
+    def limit(self, size: Index, bound: int) -> None:
+        """Narrow the symbol that `size` grows with, so that it cannot pass `bound`."""
+        if line := self._line(size):
+            symbol, factor, rest = line
+            if factor > 0 and isinstance(rest, int) and lower(size) <= bound < upper(size):
+                self._knowledge.at_most[symbol.slot] = (bound - rest) // factor
+                raise Learned
+
+    def _line(self, size: Index) -> tuple[Symbol, int, Index] | None:
+        """`size` as `factor * symbol + rest`, for its youngest symbol."""
+        symbols = [each for each in free(size) if isinstance(each, Symbol)]
+        if not symbols or any(each.slot not in self._current for each in symbols):
+            return None
+        symbol = max(symbols, key=lambda each: each.slot)
+        factor = terms_of(size).get((symbol,), 0)
+        rest = size - symbol * factor
+        return None if symbol in free(rest) else (symbol, factor, rest)
+
+
+def _extended(problem: Problem, ending: str, *more: str) -> Problem:
+    return problem._replace(text=(*problem.text[:-1], problem.text[-1] + ending, *more))

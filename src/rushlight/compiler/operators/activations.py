@@ -1,0 +1,52 @@
+"""Activation functions."""
+
+import math
+
+from rushlight.compiler.ir.expression import Expr, apply, where
+from rushlight.compiler.ir.graph import Tensor
+from rushlight.compiler.language import maths
+from rushlight.compiler.operators.arithmetic import clamp
+from rushlight.compiler.operators.conditions import require
+from rushlight.compiler.operators.elementwise import Scalar, elementwise, floating
+from rushlight.compiler.operators.registry import operator
+from rushlight.compiler.operators.views import converted
+
+
+@operator("relu.out")
+def relu(x: Tensor) -> Tensor:
+    return clamp(x, 0, None)
+
+
+@operator("hardtanh.out")
+def hardtanh(x: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    return converted(clamp(x, low, high), x.dtype)
+
+
+@operator("leaky_relu.out")
+def leaky_relu(x: Tensor, slope: Scalar) -> Tensor:
+    return floating(lambda v, s: where(v > 0, v, v * s), x, slope)
+
+
+@operator("elu.out")
+def elu(x: Tensor, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Tensor:
+    def curve(v: Expr, a: Expr, outer: Expr, inner: Expr) -> Expr:
+        return where(v > 0, v * outer, apply(maths.expm1, v * inner) * (a * outer))
+
+    return floating(curve, x, alpha, scale, input_scale)
+
+
+@operator("gelu.out")
+def gelu(x: Tensor, approximate: str) -> Tensor:
+    require(approximate in ("none", "tanh"), f"there is no approximation {approximate!r}")
+
+    def step(v: Expr) -> Expr:
+        if approximate == "none":
+            return apply(maths.erf, v * math.sqrt(0.5))
+        return apply(maths.tanh, (v + v * v * v * 0.044715) * math.sqrt(2 / math.pi))
+
+    return floating(lambda v: v * 0.5 * (step(v) + 1), x)
+
+
+@operator("silu.out")
+def silu(x: Tensor) -> Tensor:
+    return elementwise(lambda v: v * apply(maths.sigmoid, v), x)

@@ -1,0 +1,242 @@
+"""Pointwise arithmetic and elementary functions."""
+
+import math
+import operator as python
+from collections.abc import Callable
+
+from rushlight.compiler.dtypes import BOOL, is_float, is_signed
+from rushlight.compiler.ir.expression import Const, Expr, apply, cast, constant, where
+from rushlight.compiler.ir.graph import Tensor
+from rushlight.compiler.language import maths, values
+from rushlight.compiler.language.maths import costs, libm
+from rushlight.compiler.language.memory import Variable
+from rushlight.compiler.language.values import Value, intrinsic
+from rushlight.compiler.operators.conditions import checked, require
+from rushlight.compiler.operators.elementwise import (
+    Argument,
+    Scalar,
+    common_type,
+    elementwise,
+    floating,
+)
+from rushlight.compiler.operators.registry import operator
+
+
+def scaled(value: Expr, factor: Expr) -> Expr:
+    return value if isinstance(factor, Const) and factor.value == 1 else value * factor
+
+
+@operator("add.out", "add.Scalar_out")
+def add(a: Tensor, b: Argument, alpha: Scalar = 1) -> Tensor:
+    dtype = common_type(a, b)
+    combine = python.or_ if dtype == BOOL else python.add
+    return elementwise(lambda x, y, s: combine(x, scaled(y, s)), a, b, alpha, dtype=dtype)
+
+
+@operator("sub.out", "sub.Scalar_out")
+def subtract(a: Argument, b: Argument, alpha: Scalar = 1) -> Tensor:
+    return elementwise(lambda x, y, s: x - scaled(y, s), a, b, alpha, dtype=common_type(a, b))
+
+
+@operator("rsub.Scalar_out", "rsub.Tensor_out")
+def subtract_from(a: Tensor, b: Argument, alpha: Scalar = 1) -> Tensor:
+    return subtract(b, a, alpha)
+
+
+@operator("mul.out", "mul.Scalar_out")
+def multiply(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(python.mul, a, b)
+
+
+def _integer_division(
+    function: Callable[[Value, Value], Value], a: Expr, b: Expr, by_minus_one: Expr
+) -> Expr:
+    """Dividing by 0, or the least integer by -1, would trap."""
+    usable = checked(b.ne(0), "integer division by zero")
+    if not is_signed(b.dtype):
+        return apply(function, a, where(usable, b, 1))
+    return where(b.eq(-1), by_minus_one, apply(function, a, where(usable & b.ne(-1), b, 1)))
+
+
+@costs(200)
+def _float_remainder(a: Value, b: Value) -> Value:
+    return libm("fmod", a, b)
+
+
+def truncated_remainder(a: Expr, b: Expr) -> Expr:
+    if is_float(a.dtype):
+        return apply(_float_remainder, a, b)
+    return _integer_division(python.mod, a, b, constant(0, a.dtype))
+
+
+def _rounded_the_wrong_way(rest: Expr, b: Expr) -> Expr:
+    return rest.ne(0) & ((rest < 0) ^ (b < 0))
+
+
+def floored_remainder(a: Expr, b: Expr) -> Expr:
+    rest = truncated_remainder(a, b)
+    return where(_rounded_the_wrong_way(rest, b), rest + b, rest)
+
+
+def truncated_quotient(a: Expr, b: Expr) -> Expr:
+    if is_float(a.dtype):
+        return apply(intrinsic, "trunc", a / b)
+    return _integer_division(python.truediv, a, b, -a)
+
+
+def floored_quotient(a: Expr, b: Expr) -> Expr:
+    if not is_float(a.dtype):
+        return _integer_division(values.floor_divide, a, b, -a)
+    # Through the exact remainder: the rounded a / b can land on the wrong side of an integer.
+    rest = truncated_remainder(a, b)
+    near = (a - rest) / b - cast(_rounded_the_wrong_way(rest, b), a.dtype)
+    whole = where(near.eq(0), apply(intrinsic, "copysign", near, a / b), nearest(near))
+    return where(b.eq(0), a / b, whole)
+
+
+def nearest(x: Expr) -> Expr:
+    """Ties go to the even integer."""
+    return apply(intrinsic, "rint", x)
+
+
+@operator("div.out", "div.Scalar_out", "div.out_mode", "div.Scalar_mode_out")
+def divide(a: Tensor, b: Argument, rounding: str | None = None) -> Tensor:
+    if rounding is None:
+        return floating(python.truediv, a, b)
+    require(rounding in ("floor", "trunc"), f"there is no rounding mode {rounding!r}")
+    return elementwise(floored_quotient if rounding == "floor" else truncated_quotient, a, b)
+
+
+@operator("floor_divide.out")
+def floor_divide(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(floored_quotient, a, b)
+
+
+@operator("remainder.Tensor_out", "remainder.Scalar_out")
+def remainder(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(floored_remainder, a, b)
+
+
+@operator("fmod.Tensor_out", "fmod.Scalar_out")
+def fmod(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(truncated_remainder, a, b)
+
+
+@costs(200)
+def _float_power(base: Value, exponent: Value) -> Value:
+    return libm("pow", base, exponent)
+
+
+@costs(200)
+def _integer_power(base: Value, exponent: Value) -> Value:
+    base, exponent, one = values.aligned(base, exponent, 1)
+    result, square, bits = Variable(one), Variable(base), Variable(exponent)
+    with base.function.loop(0, 8 * base.dtype.itemsize):
+        result.set(values.where((bits.get() & 1).ne(0), result.get() * square.get(), result.get()))
+        square.set(square.get() * square.get())
+        bits.set(bits.get() >> 1)
+    return values.where((exponent < 0) & abs(base).ne(1), 0, result.get())
+
+
+def square_root(x: Expr) -> Expr:
+    return apply(maths.sqrt, x)
+
+
+_SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: square_root,
+    -0.5: lambda x: 1 / square_root(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+def raised(base: Expr, exponent: Expr) -> Expr:
+    if not is_float(base.dtype):
+        return apply(_integer_power, base, exponent)
+    return apply(_float_power, base, exponent)
+
+
+@operator("pow.Tensor_Scalar_out", "pow.Tensor_Tensor_out", "pow.Scalar_out")
+def power(base: Argument, exponent: Argument) -> Tensor:
+    dtype = common_type(base, exponent)
+    simple = _SIMPLE_POWERS.get(exponent) if isinstance(exponent, int | float) else None
+    if simple and (is_float(dtype) or exponent in (1, 2, 3)):
+        return elementwise(simple, base, dtype=dtype)
+    return elementwise(raised, base, exponent)
+
+
+@operator("neg.out")
+def negate(x: Tensor) -> Tensor:
+    return elementwise(python.neg, x)
+
+
+@operator("abs.out")
+def absolute(x: Tensor) -> Tensor:
+    return elementwise(python.abs, x)
+
+
+@operator("sign.out")
+def sign(x: Tensor) -> Tensor:
+    return elementwise(lambda v: cast(v > 0, v.dtype) - cast(v < 0, v.dtype), x)
+
+
+@operator("maximum.out")
+def maximum(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(lambda x, y: apply(values.maximum, x, y), a, b)
+
+
+@operator("minimum.out")
+def minimum(a: Tensor, b: Argument) -> Tensor:
+    return elementwise(lambda x, y: apply(values.minimum, x, y), a, b)
+
+
+@operator("clamp.out", "clamp.Tensor_out")
+def clamp(x: Tensor, low: "Argument | None", high: "Argument | None") -> Tensor:
+    dtype = common_type(*(each for each in (x, low, high) if each is not None))
+    for limit, function in ((low, values.maximum), (high, values.minimum)):
+        if limit is not None:
+            x = elementwise(lambda v, w, f=function: apply(f, v, w), x, limit, dtype=dtype)
+    return x
+
+
+def _register_rounding(name: str, instruction: str) -> None:
+    @operator(f"{name}.out")
+    def to_integer(x: Tensor) -> Tensor:
+        return (
+            elementwise(lambda v: apply(intrinsic, instruction, v), x) if is_float(x.dtype) else x
+        )
+
+
+for _name in ("floor", "ceil", "trunc"):
+    _register_rounding(_name, _name)
+_register_rounding("round", "rint")
+
+
+def _register_function(name: str, function: Callable[[Expr], Expr]) -> None:
+    operator(f"{name}.out")(lambda x: floating(function, x))
+
+
+def _applying(function: Callable[[Value], Value]) -> Callable[[Expr], Expr]:
+    return lambda x: apply(function, x)
+
+
+def _from_libm(name: str) -> Callable[[Expr], Expr]:
+    return _applying(costs(200)(lambda x: libm(name, x)))
+
+
+for _name in ("exp", "expm1", "log", "log1p", "erf", "tanh", "sigmoid", "sin", "cos", "sqrt"):
+    _register_function(_name, _applying(getattr(maths, _name)))
+for _name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "erfc"):
+    _register_function(_name, _from_libm(_name))
+_register_function("reciprocal", _SIMPLE_POWERS[-1])
+_register_function("rsqrt", _SIMPLE_POWERS[-0.5])
+_register_function("log2", lambda x: apply(maths.log, x) / math.log(2))
+_register_function("log10", lambda x: apply(maths.log, x) / math.log(10))
+
+
+@operator("atan2.out")
+def atan2(a: Tensor, b: Tensor) -> Tensor:
+    return floating(lambda y, x: apply(libm, "atan2", y, x), a, b)

@@ -1,0 +1,178 @@
+"""Gathers and scatters. An index out of range makes the method fail, and touches nothing."""
+
+import operator as python
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rushlight.compiler.dtypes import BOOL, UINT8, working_type
+from rushlight.compiler.ir.graph import Shape, Tensor, Update, compute, formula_over, private
+from rushlight.compiler.ir.index import Index
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.operators.conditions import (
+    checked_index,
+    dimension,
+    require,
+    require_at_most,
+    require_equal,
+)
+from rushlight.compiler.operators.elementwise import Argument, broadcast_shape, element
+from rushlight.compiler.operators.registry import operator
+from rushlight.compiler.operators.views import (
+    converted,
+    expand,
+    from_either_end,
+    replaced,
+    reshape,
+    select,
+    slice_of,
+    slice_range,
+    unsqueeze,
+)
+
+Combine = Callable[[Value, Value], Value]
+
+
+def updated(
+    x: Tensor,
+    extents: Sequence[Index],
+    point: Callable[..., tuple[Sequence[Index], Any]],
+    combine: Combine | None = None,
+) -> Tensor:
+    """`x` with elements replaced or combined. `point(*indices)` gives an index and a value."""
+    if 0 in extents:
+        return x
+    base = x if combine is None else converted(x, working_type(x.dtype))
+    update = Update(private(base), formula_over(extents, base.dtype, point), combine)
+    return converted(Tensor(x.shape, base.dtype, update), x.dtype)
+
+
+def adding(x: Tensor) -> Combine:
+    return python.or_ if x.dtype == BOOL else python.add
+
+
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.shape else unsqueeze(x, 0)
+
+
+@operator("embedding.out")
+def embedding(table: Tensor, ids: Tensor, *training_options: object) -> Tensor:
+    require(table.rank == 2, f"the table must have rank 2, not {table.rank}")
+    return compute(
+        (*ids.shape, table.shape[1]),
+        table.dtype,
+        lambda *i: table[checked_index(ids[i[:-1]], table.shape[0]), i[-1]],
+    )
+
+
+@operator("index_select.out")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    require(index.rank <= 1, f"the index must be a vector, not of rank {index.rank}")
+    dim, source, chosen = dimension(dim, x.rank), _at_least_1d(x), _at_least_1d(index)
+    result = compute(
+        replaced(source.shape, dim, chosen.shape[0]),
+        x.dtype,
+        lambda *i: source[replaced(i, dim, checked_index(chosen[i[dim]], source.shape[dim]))],
+    )
+    return result if x.shape else reshape(result, ())
+
+
+def _require_within(index: Tensor, x: Tensor, free: int | None) -> None:
+    require_equal(index.rank, x.rank, "the ranks of the index and the tensor")
+    for dim in range(x.rank):
+        if dim != free:
+            require_at_most(index.shape[dim], x.shape[dim], "an index of size {} exceeds {}")
+
+
+@operator("gather.out")
+def gather(x: Tensor, dim: int, index: Tensor, sparse_gradient: bool = False) -> Tensor:
+    dim, source, chosen = dimension(dim, x.rank), _at_least_1d(x), _at_least_1d(index)
+    if 0 not in index.shape:
+        _require_within(chosen, source, dim)
+    result = compute(
+        chosen.shape,
+        x.dtype,
+        lambda *i: source[replaced(i, dim, checked_index(chosen[i], source.shape[dim]))],
+    )
+    return reshape(result, index.shape)
+
+
+@operator("scatter.src_out", "scatter.value_out")
+def scatter(
+    x: Tensor, dim: int, index: Tensor, source: Argument, *, combine: Combine | None = None
+) -> Tensor:
+    dim, base, chosen = dimension(dim, x.rank), _at_least_1d(x), _at_least_1d(index)
+    if 0 in index.shape:
+        return x
+    _require_within(chosen, base, dim)
+    if isinstance(source, Tensor):
+        source = _at_least_1d(source)
+        _require_within(chosen, source, None)
+
+    def point(*i: Index) -> tuple[Shape, Any]:
+        position = checked_index(chosen[i], base.shape[dim])
+        return replaced(i, dim, position), element(source, i, x.dtype)
+
+    return reshape(updated(base, chosen.shape, point, combine), x.shape)
+
+
+@operator("scatter_add.out")
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return scatter(x, dim, index, source, combine=adding(x))
+
+
+def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, Callable[..., Shape]]:
+    """The shape of `x[indices]`, and the function from its indices to those of `x`."""
+    require(len(indices) <= x.rank, f"{len(indices)} indices are too many for rank {x.rank}")
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    require(len(given) > 0, "it needs an index tensor")
+    for index in given.values():
+        require(index.dtype not in (BOOL, UINT8), "indexing by a mask is not supported")
+    chosen = broadcast_shape(*given.values())
+    others = [dim for dim in range(x.rank) if dim not in given]
+    # The indexed dimensions stay in place if they are adjacent, and otherwise come first.
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    sizes = [x.shape[dim] for dim in others]
+
+    def locate(*i: Index) -> Shape:
+        choice = i[start : start + len(chosen)]
+        at = dict(zip(others, i[:start] + i[start + len(chosen) :], strict=True))
+        for dim, index in given.items():
+            at[dim] = checked_index(element(index, choice, index.dtype), x.shape[dim], wraps=True)
+        return tuple(at[dim] for dim in range(x.rank))
+
+    return (*sizes[:start], *chosen, *sizes[start:]), locate
+
+
+@operator("index.Tensor_out")
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    shape, locate = _advanced(x, indices)
+    return compute(shape, x.dtype, lambda *i: x[locate(*i)])
+
+
+@operator("index_put.out", "index_put_")
+def index_put(
+    x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
+) -> Tensor:
+    shape, locate = _advanced(x, indices)
+    if values.rank > len(shape):
+        values = reshape(values, values.shape[values.rank - len(shape) :])
+    source = expand(values, shape)
+    return updated(x, shape, lambda *i: (locate(*i), source[i]), adding(x) if accumulate else None)
+
+
+@operator("slice_scatter.out")
+def slice_scatter(
+    x: Tensor, source: Tensor, dim: int, start: "Index | None", end: "Index | None", step: Index
+) -> Tensor:
+    source = expand(source, slice_of(x, dim, start, end, step).shape)
+    dim = dimension(dim, x.rank)
+    first, _ = slice_range(x.shape[dim], start, end, step)
+    return updated(x, source.shape, lambda *i: (replaced(i, dim, first + i[dim] * step), source[i]))
+
+
+@operator("select_scatter.out")
+def select_scatter(x: Tensor, source: Tensor, dim: int, position: Index) -> Tensor:
+    select(x, dim, position)  # checks the position
+    dim = dimension(dim, x.rank)
+    first = from_either_end(position, x.shape[dim])
+    return slice_scatter(x, unsqueeze(source, dim), dim, first, first + 1, 1)

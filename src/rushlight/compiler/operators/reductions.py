@@ -1,0 +1,204 @@
+"""Operators that combine elements along dimensions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from rushlight.compiler.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT8,
+    DType,
+    is_float,
+    working_type,
+)
+from rushlight.compiler.ir.expression import (
+    GREATEST,
+    LEAST,
+    PRODUCT,
+    SUM,
+    Expr,
+    Reducer,
+    apply,
+    as_expr,
+    cast,
+    reduce,
+    where,
+)
+from rushlight.compiler.ir.graph import Routine, Tensor, compute, private
+from rushlight.compiler.ir.index import Index, flatten, product, upper
+from rushlight.compiler.language import values
+from rushlight.compiler.language.memory import Pointer, Variable
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.operators.conditions import dimension, dimensions, require
+from rushlight.compiler.operators.elementwise import Scalar, dtype_named
+from rushlight.compiler.operators.registry import operator
+from rushlight.compiler.operators.views import converted, moved
+
+Dims = Sequence[int] | int | None
+Element = Callable[..., Expr]
+
+# A longer float32 sum could lose more than 1e-4 to rounding.
+_LONGEST_FLOAT32_SUM = 1 << 13
+
+
+def summed(extents: Sequence[Index], element: Element) -> Expr:
+    result = reduce(SUM, extents, element)
+    if result.dtype == FLOAT32 and upper(product(extents)) > _LONGEST_FLOAT32_SUM:
+        return cast(reduce(SUM, extents, lambda *r: cast(element(*r), FLOAT64)), FLOAT32)
+    return result
+
+
+def averaged(extents: Sequence[Index], element: Element) -> Expr:
+    return summed(extents, element) / product(extents)
+
+
+def squared_deviation(extents: Sequence[Index], element: Element) -> Expr:
+    """The sum of squared distances from the mean."""
+    mean = averaged(extents, element)
+
+    def square(*r: Index) -> Expr:
+        return (element(*r) - mean) * (element(*r) - mean)
+
+    return summed(extents, square)
+
+
+def along(
+    x: Tensor,
+    dims: Dims,
+    keepdim: bool,
+    dtype: DType,
+    combine: Callable[[Sequence[Index], Element], Expr],
+) -> Tensor:
+    """Each result is `combine(extents, element)`, where `element` reads along `dims`."""
+    reduced = dimensions(dims, x.rank)
+    shown = [dim for dim in range(x.rank) if keepdim or dim not in reduced]
+
+    def result(*i: Index) -> Expr:
+        def element(*r: Index) -> Expr:
+            at = dict(zip(shown, i, strict=True)) | dict(zip(reduced, r, strict=True))
+            return x[[at[dim] for dim in range(x.rank)]]
+
+        return combine([x.shape[dim] for dim in reduced], element)
+
+    return compute([1 if dim in reduced else x.shape[dim] for dim in shown], dtype, result)
+
+
+def _accumulated(x: Tensor, dtype: int | None) -> Tensor:
+    """`x` in the type asked for. By default, integers add up as int64."""
+    return converted(x, dtype_named(dtype, x.dtype if is_float(x.dtype) else INT64))
+
+
+@operator("sum.IntList_out")
+def sum_over(x: Tensor, dims: Dims, keepdim: bool = False, dtype: int | None = None) -> Tensor:
+    x = _accumulated(x, dtype)
+    return along(
+        x, dims, keepdim, x.dtype, partial(reduce, GREATEST) if x.dtype == BOOL else summed
+    )
+
+
+@operator("mean.out")
+def mean_over(x: Tensor, dims: Dims, keepdim: bool = False, dtype: int | None = None) -> Tensor:
+    x = _accumulated(x, dtype)
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
+    return along(x, dims, keepdim, x.dtype, averaged)
+
+
+@operator("prod.int_out")
+def product_over(x: Tensor, dims: Dims, keepdim: bool = False, dtype: int | None = None) -> Tensor:
+    x = _accumulated(x, dtype)
+    return along(x, dims, keepdim, x.dtype, partial(reduce, PRODUCT))
+
+
+operator("sum.out")(lambda x, dtype: sum_over(x, None, dtype=dtype))
+operator("mean.dtype_out")(lambda x, dtype: mean_over(x, None, dtype=dtype))
+operator("prod.out")(lambda x, dtype: product_over(x, None, dtype=dtype))
+
+
+@operator("var.correction_out")
+def variance(x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool) -> Tensor:
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
+
+    def spread(extents: Sequence[Index], element: Element) -> Expr:
+        count = as_expr(product(extents), working_type(x.dtype))
+        freedom = apply(values.maximum, count - (1 if correction is None else correction), 0)
+        return squared_deviation(extents, element) / freedom
+
+    return along(x, dims, keepdim, x.dtype, spread)
+
+
+operator("var.out")(lambda x, dims, unbiased, keepdim: variance(x, dims, int(unbiased), keepdim))
+
+
+def extreme(reducer: Reducer, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    for dim in dimensions(dims, x.rank):
+        require(as_expr(x.shape[dim]) > 0, f"axis {dim} is empty, so it has no extreme")
+    return along(x, dims, keepdim, x.dtype, partial(reduce, reducer))
+
+
+def extreme_index(reducer: Reducer, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    def first(extents: Sequence[Index], element: Element) -> Expr:
+        require(as_expr(product(extents)) > 0, "an empty axis has no extreme")
+        best = reduce(reducer, extents, element)
+
+        def position(*r: Index) -> Expr:
+            found = element(*r).eq(best) | element(*r).ne(element(*r))
+            return where(found, flatten(r, extents), product(extents))
+
+        return reduce(LEAST, extents, position)
+
+    return along(x, dim, keepdim, INT64, first)
+
+
+def extreme_and_index(reducer: Reducer, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return [extreme(reducer, x, dim, keepdim), extreme_index(reducer, x, dim, keepdim)]
+
+
+def truth(reducer: Reducer, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
+    dtype = UINT8 if x.dtype == UINT8 else BOOL
+    if dims == []:
+        return converted(converted(x, BOOL), dtype)
+    return along(converted(x, BOOL), dims, keepdim, dtype, partial(reduce, reducer))
+
+
+for _name, _test, _reducer in (("max", "any", GREATEST), ("min", "all", LEAST)):
+    operator(f"a{_name}.out", f"{_name}.unary_out")(partial(extreme, _reducer))
+    operator(f"arg{_name}.out")(partial(extreme_index, _reducer))
+    operator(f"{_name}.dim_{_name}")(partial(extreme_and_index, _reducer))
+    operator(f"{_test}.out", f"{_test}.dims_out", f"{_test}.all_out")(partial(truth, _reducer))
+
+
+def by_rows(
+    function: Callable[..., None], length: Index, dtype: DType, *arguments: object
+) -> Tensor:
+    """Call `function(result, *rows, *others)` for each row of the tensors among the arguments.
+
+    The tensors differ only in their last dimension, and so does the result, whose rows have
+    `length` elements. Rows arrive as pointers, and sizes as values.
+    """
+    rows = tuple(private(each, row_major=True) for each in arguments if isinstance(each, Tensor))
+    others = tuple(each for each in arguments if not isinstance(each, Tensor))
+    shape = (*rows[0].shape[:-1], length)
+    return Tensor(shape, dtype, Routine(function, rows, others), row_major=True)
+
+
+def _scan(result: Pointer, row: Pointer, length: Value, reducer: Reducer) -> None:
+    dtype = FLOAT64 if is_float(row.dtype) else row.dtype
+    running = Variable(row.function.constant(reducer.identity(dtype), dtype))
+    with row.function.loop(0, length) as i:
+        running.set(reducer.combine(running.get(), row[i].astype(dtype)))
+        result[i] = running.get().astype(row.dtype)
+
+
+def cumulative(reducer: Reducer, x: Tensor, dim: int, dtype: int | None = None) -> Tensor:
+    x, dim = _accumulated(x, dtype), dimension(dim, x.rank)
+    if not x.shape:
+        return x
+    wide, length = converted(x, working_type(x.dtype)), x.shape[dim]
+    scanned = by_rows(_scan, length, wide.dtype, moved(wide, dim, -1), length, reducer)
+    return converted(moved(scanned, -1, dim), x.dtype)
+
+
+operator("cumsum.out")(partial(cumulative, SUM))
+operator("cumprod.out")(partial(cumulative, PRODUCT))

@@ -1,0 +1,33 @@
+"""The table of operators.
+
+An operator's function takes the operator's arguments in declared order, without the outs:
+tensors, numbers, lists and None. A size may be symbolic. With a keyword parameter `out`, it also
+receives what the file declares about its first result.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from rushlight.compiler.dtypes import DType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+class Declared(NamedTuple):
+    dtype: DType
+    bounds: tuple[int, ...]
+
+
+def operator(*names: str) -> Callable[[F], F]:
+    """Register a function under names such as "add.out". The default namespace is `aten`."""
+
+    def register(function: F) -> F:
+        for name in names:
+            qualified = name if "::" in name else f"aten::{name}"
+            assert qualified not in OPERATORS, name
+            OPERATORS[qualified] = function
+        return function
+
+    return register

@@ -1,0 +1,88 @@
+"""Moves work that depends only on weights to load time."""
+
+from dataclasses import replace
+
+from rushlight.compiler.ir.expression import Load
+from rushlight.compiler.ir.graph import (
+    Assembly,
+    Formula,
+    Given,
+    Method,
+    Routine,
+    Stored,
+    Tensor,
+    Transfer,
+    Update,
+    needed_by,
+    private,
+)
+from rushlight.compiler.ir.index import Symbol
+from rushlight.compiler.ir.term import Term, free, rewrite
+
+# Folding keeps a result only if it is about the size of its operands, or no larger than this.
+_SMALL_BYTES = 1 << 16
+
+
+def depends_on_sizes(tensor: Tensor) -> bool:
+    terms: list[object] = list(tensor.shape)
+    match tensor.definition:
+        case (Formula() as formula) | Update(formula=formula):
+            terms += [formula.body, *formula.index, *(axis.extent for axis in formula.axes)]
+        case Routine(arguments=arguments):
+            terms += arguments
+    return any(isinstance(each, Symbol) for term in terms for each in free(term))
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    if isinstance(tensor.definition, Stored | Given):
+        return isinstance(tensor.definition, Stored)
+    if depends_on_sizes(tensor) or not all(each.constant for each in tensor.operands):
+        return False
+    operand_bytes = sum(each.most_bytes for each in tensor.operands)
+    return tensor.most_bytes <= max(2 * operand_bytes, _SMALL_BYTES)
+
+
+def find_constants(method: Method) -> None:
+    for tensor in method.tensors:
+        tensor.constant = _is_constant(tensor)
+    # What lies within another tensor, or outside the method, is computed when that is.
+    for step in method.steps:
+        if isinstance(step, Transfer):
+            within = step.tensors
+        elif isinstance(step, Tensor) and not step.constant:
+            definition = step.definition
+            within = definition.operands if isinstance(definition, Assembly) else ()
+            within = (definition.base,) if isinstance(definition, Update) else within
+        else:
+            continue
+        for tensor in within:
+            tensor.constant = False
+
+
+def fold_constants(methods: list[Method], prepare: Method) -> None:
+    """Move the constant tensors of all methods to `prepare`, each once."""
+    shared: dict[object, Tensor] = {}
+    replacements: dict[Tensor, Tensor] = {}
+
+    def unique(tensor: Tensor) -> Tensor:
+        return shared.setdefault((tensor.shape, tensor.row_major, tensor.definition), tensor)
+
+    def redirect(part: Term, at_run_time: bool) -> Term | None:
+        if not isinstance(part, Load) or not part.tensor.constant:
+            return None
+        tensor = replacements.get(part.tensor, part.tensor)
+        if at_run_time and isinstance(tensor.definition, Stored):
+            # A loaded method owns its weights, so it never reads the file.
+            tensor = unique(replace(private(tensor, row_major=True), constant=True))
+        return Load(part.dtype, tensor, *part.indices)
+
+    for method in methods:
+        for step in method.steps:
+            folded = isinstance(step, Tensor) and step.constant
+            step.map(lambda term: rewrite(term, lambda part: redirect(part, not folded)))  # noqa: B023
+            if isinstance(step, Tensor) and folded:
+                replacements[step] = unique(step)
+    for method in methods:
+        method.steps = [s for s in method.steps if not (isinstance(s, Tensor) and s.constant)]
+    read = (each for method in methods for step in method.steps for each in step.operands)
+    prepare.steps = list(needed_by(each for each in read if each.constant))

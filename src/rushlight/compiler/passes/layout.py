@@ -1,0 +1,134 @@
+"""Gives each tensor its strides, and a buffer of its own or a place inside another tensor."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rushlight.compiler.artifact import Slot
+from rushlight.compiler.ir.expression import DOT, Load, Reduce
+from rushlight.compiler.ir.graph import (
+    Assembly,
+    Buffer,
+    Call,
+    Formula,
+    Method,
+    Place,
+    Stored,
+    Tensor,
+    Update,
+)
+from rushlight.compiler.ir.index import Axis, Quotient, dense_strides, offset_of, terms_of, upper
+from rushlight.compiler.ir.term import find, free
+from rushlight.compiler.kernels.arrangement import by_pace
+
+Order = tuple[int, ...]
+"""Dimensions, outermost in memory first."""
+
+
+def lay_out(methods: list[Method], prepare: Method) -> None:
+    orders: dict[Tensor, Order] = {}
+    for method in (prepare, *methods):
+        for tensor in method.tensors:
+            orders[tensor] = _natural_order(tensor, orders)
+    uses = Counter(each for m in (prepare, *methods) for step in m.steps for each in step.operands)
+    for method in (*methods, prepare):
+        _Placement(method, orders, uses).run()
+
+
+def _natural_order(tensor: Tensor, orders: dict[Tensor, Order]) -> Order:
+    """The order in which the tensor is quickest to compute."""
+    definition = tensor.definition
+    if not tensor.row_major:
+        if isinstance(definition, Update):
+            return orders[definition.base]
+        if isinstance(definition, Assembly):
+            return orders[
+                max(tensor.operands, key=lambda each: (bool(each.operands), upper(each.count)))
+            ]
+        if isinstance(definition, Formula):
+            return _written_order(definition, _loop_order(definition, orders))
+    return tuple(range(tensor.rank))
+
+
+def _loop_order(formula: Formula, orders: dict[Tensor, Order]) -> Sequence[Axis]:
+    """Products run in the order of their axes; anything else follows its largest operand."""
+    if not formula.loads or any(each.reducer is DOT for each in find(Reduce, formula.body)):
+        return formula.axes
+    load = max(formula.loads, key=lambda each: (len(each.free), upper(each.tensor.count)))
+    strides = dense_strides(load.tensor.shape, orders[load.tensor])
+    return by_pace(formula.axes, offset_of(load.indices, strides))
+
+
+def _written_order(formula: Formula, loops: Sequence[Axis]) -> Order:
+    def pace(dim: int) -> tuple[int, int]:
+        """The innermost loop that moves the index, and how seldom it does."""
+        index = formula.index[dim]
+        position = max((n for n, axis in enumerate(loops) if axis in free(index)), default=-1)
+        atoms = [atom for monomial in terms_of(index) for atom in monomial]
+        moving = [atom for atom in atoms if position >= 0 and loops[position] in atom.free]
+        periods = (upper(atom.args[1]) if isinstance(atom, Quotient) else 1 for atom in moving)
+        return position, -min(periods, default=1)
+
+    return tuple(sorted(range(len(formula.index)), key=pace))
+
+
+class _Placement:
+    """Works backwards, so that a container has its place before its contents."""
+
+    def __init__(self, method: Method, orders: dict[Tensor, Order], uses: Counter[Tensor]) -> None:
+        self._method, self._orders, self._uses = method, orders, uses
+        self._regions = method.regions()
+        self._overwritten: set[Tensor] = set()
+        """Tensors whose memory an update will change."""
+
+    def run(self) -> None:
+        for step in reversed(self._method.steps):
+            if isinstance(step, Tensor):
+                self._place(step)
+            elif isinstance(step, Call):
+                for result in step.results:
+                    self._place(result)
+
+    def _place(self, tensor: Tensor) -> None:
+        definition = tensor.definition
+        if tensor.place is None:
+            stored = isinstance(definition, Stored)
+            buffer = Buffer(self._method.new_slot() if stored else Slot.ARENA, tensor.most_bytes)
+            tensor.place = Place(buffer, 0, dense_strides(tensor.shape, self._orders.get(tensor)))
+        place = tensor.place
+        if isinstance(definition, Update):
+            definition.base.place = place
+            self._overwritten.add(definition.base)
+        elif isinstance(definition, Assembly):
+            for piece, corner in zip(definition.operands, definition.corners, strict=True):
+                piece.place = place._replace(offset=place.offset + offset_of(corner, place.strides))
+            if tensor in self._overwritten:
+                self._overwritten.update(definition.operands)
+        elif isinstance(definition, Formula) and tensor.private:
+            self._spare_copy(tensor, definition, place)
+
+    def _spare_copy(self, copy: Tensor, formula: Formula, place: Place) -> None:
+        """Have the source of a plain copy computed where the copy would lie."""
+        load = formula.body
+        if not isinstance(load, Load):
+            return
+        source = load.tensor
+        computed = isinstance(source.definition, Formula | Assembly | Update)
+        if not computed or source.place or source.row_major or source.constant != copy.constant:
+            return
+        moving = [
+            (index, size)
+            for index, size in zip(load.indices, source.shape, strict=True)
+            if size != 1
+        ]
+        if Counter(moving) != Counter((axis, axis.extent) for axis in formula.axes):
+            return
+        if copy in self._overwritten:
+            if self._uses[source] > 1 or self._regions[source] != self._regions[copy]:
+                return
+            self._overwritten.add(source)
+        stride_of = dict(zip(formula.index, place.strides, strict=True))
+        strides = tuple(stride_of.get(index, 0) for index in load.indices)
+        paces = [upper(strides[dim]) for dim in self._orders[source] if source.shape[dim] != 1]
+        if paces == sorted(paces, reverse=True):
+            source.place = place._replace(strides=strides)
+            copy.definition = Assembly((source,), ())

@@ -1,0 +1,101 @@
+"""The passes, in order."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from rushlight.compiler.artifact import Artifact, Slot
+from rushlight.compiler.emit.bridge import add_bridge
+from rushlight.compiler.emit.entries import Emitter
+from rushlight.compiler.emit.objects import new_module, object_code
+from rushlight.compiler.emit.pool import add_pool
+from rushlight.compiler.ir.graph import Method, Stored
+from rushlight.compiler.lifting.lifter import lift
+from rushlight.compiler.passes.attention import recognise_attention
+from rushlight.compiler.passes.canonicalise import canonicalise
+from rushlight.compiler.passes.constants import find_constants, fold_constants
+from rushlight.compiler.passes.fusion import fuse_epilogues, inline_pointwise
+from rushlight.compiler.passes.layout import lay_out
+from rushlight.compiler.passes.memory import plan_weights
+from rushlight.compiler.passes.tiling import tile_products
+from rushlight.compiler.target import Target
+from rushlight.errors import InputError
+from rushlight.formats.pte import ProgramFile
+
+
+class Graphs(NamedTuple):
+    methods: list[Method]
+    prepare: Method
+    """What runs once, at load."""
+    target: Target
+
+
+class Pass(NamedTuple):
+    name: str
+    run: Callable[[Graphs], None]
+    optional: bool = True
+
+
+def _each(rewrite: Callable[[Method], None]) -> Callable[[Graphs], None]:
+    def run(graphs: Graphs) -> None:
+        for method in graphs.methods:
+            rewrite(method)
+
+    return run
+
+
+def _tile(graphs: Graphs) -> None:
+    for method in graphs.methods:
+        tile_products(method, graphs.target)
+
+
+PASSES = (
+    Pass("canonicalise", _each(canonicalise)),
+    Pass("find_constants", _each(find_constants), optional=False),
+    Pass("recognise_attention", _each(recognise_attention)),
+    Pass("inline_pointwise", _each(inline_pointwise)),
+    Pass("fuse_epilogues", _each(fuse_epilogues)),
+    Pass("tile_products", _tile, optional=False),
+    Pass("fold_constants", lambda g: fold_constants(g.methods, g.prepare), optional=False),
+    Pass("lay_out", lambda g: lay_out(g.methods, g.prepare), optional=False),
+)
+
+
+def compile_program(
+    file: ProgramFile,
+    target: Target,
+    skip: Collection[str] = (),
+    show: Callable[[str, str], None] | None = None,
+) -> Artifact:
+    """`skip` names optimisations to leave out. `show` gets each stage's name and its result."""
+    optional = [each.name for each in PASSES if each.optional]
+    if unknown := set(skip).difference(optional):
+        raise InputError(f"only {', '.join(optional)} can be skipped, not {', '.join(unknown)}")
+    graphs = Graphs(lift(file), Method("(prepare)", [], Slot.FIRST_FREE), target)
+    methods, prepare = graphs.methods, graphs.prepare
+    for name, run, _ in (Pass("lift", lambda graphs: None), *PASSES):
+        if name not in skip:
+            run(graphs)
+            if show:
+                show(name, "\n".join(map(str, (prepare, *methods))))
+
+    weight_bytes = plan_weights(methods)
+    emitter = Emitter(new_module(target), target)
+    entries = {m.name: emitter.entry(m, f"method_{n}") for n, m in enumerate(methods)}
+    preparation = emitter.entry(prepare, "prepare")
+    if show:
+        show("emit", str(emitter.module))
+    sources = {
+        tensor.place.buffer.slot: tensor.definition.source
+        for tensor in prepare.tensors
+        if isinstance(tensor.definition, Stored) and tensor.place
+    }
+    objects = (object_code(emitter.module, target),)
+    return Artifact(objects, entries, preparation, sources, weight_bytes, file.metadata.properties)
+
+
+def compile_support(target: Target) -> bytes:
+    """The thread pool and the Python bridge, which all models share."""
+    module = new_module(target)
+    add_pool(module, target)
+    add_bridge(module, target)
+    return object_code(module, target)

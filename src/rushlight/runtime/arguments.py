@@ -1,0 +1,111 @@
+"""From whatever a caller passes to the row-major arrays that generated code takes, and back."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rushlight.compiler.artifact import Port, Signature
+from rushlight.errors import FormatError, InputError
+from rushlight.formats.arrays import borrow_array, is_array
+from rushlight.formats.scalar_types import dtype_named
+from rushlight.runtime.trees import LEAF, Tree, parse_tree
+
+
+class Parameters:
+    """A method's top-level parameters, each of which may be given by position or by name."""
+
+    def __init__(self, signature: Signature, method: str) -> None:
+        self._method, ports = method, signature.inputs
+        positional, named = Tree(tuple, (LEAF,) * len(ports)), Tree(dict)
+        if signature.input_tree:
+            tree = parse_tree(signature.input_tree, f"the inputs of {method!r}")
+            if len(tree.children) != 2 or tree.leaves != len(ports):
+                raise FormatError(f"the structure of the inputs of {method!r} is damaged")
+            positional, named = tree.children
+        self._trees: dict[str, Tree] = {}
+        self._fixed: dict[str, Any] = {}
+        first = 0
+        keys = [None] * len(positional.children) + list(named.keys)
+        for tree, key in zip(positional.children + named.children, keys, strict=False):
+            name = key or (ports[first].name if tree is LEAF else f"argument {len(self._trees)}")
+            self._trees[name] = tree
+            if tree is LEAF and ports[first].dtype is None:
+                self._fixed[name] = ports[first].value
+            first += tree.leaves
+        self.are_arrays = not self._fixed and all(tree is LEAF for tree in self._trees.values())
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        takes = f"{self._method} takes ({', '.join(self._trees)})"
+        if len(args) > len(self._trees):
+            raise InputError(f"{takes}, but was given {len(args)} arguments")
+        given = dict(zip(self._trees, args, strict=False))
+        for name in kwargs:
+            if name in given or name not in self._trees:
+                raise InputError(
+                    f"{takes}; {name!r} is {'repeated' if name in given else 'unknown'}"
+                )
+        given = self._fixed | given | kwargs
+        if missing := [name for name in self._trees if name not in given]:
+            raise InputError(f"{takes}; {missing[0]!r} is missing")
+        return [
+            leaf for name, tree in self._trees.items() for leaf in tree.flatten(given[name], name)
+        ]
+
+
+def check_fixed(port: Port, value: Any) -> None:
+    both_nan = port.value != port.value and value != value
+    if (is_array(value) and np.ndim(value)) or not (both_nan or value == port.value):
+        given = "a tensor" if is_array(value) else repr(value)
+        raise InputError(
+            f"input {port.name!r} was fixed to {port.value!r} at export, but is {given}"
+        )
+
+
+def as_array(port: Port, value: Any) -> np.ndarray:
+    dtype = dtype_named(port.dtype or "")
+    if is_array(value) or isinstance(value, np.generic):
+        array = borrow_array(value)
+    elif isinstance(value, int | float):
+        array = _from_number(port, value, dtype)
+    else:
+        raise InputError(f"input {port.name!r} must be a tensor, not {type(value).__name__}")
+    if array.dtype.name != dtype.name:
+        raise InputError(f"input {port.name!r} must be {dtype}, but is {array.dtype.name}")
+    sizes = zip(array.shape, port.shape, port.size_slots, strict=False)
+    if array.ndim != len(port.shape) or any(a != b for a, b, slot in sizes if slot is None):
+        raise InputError(
+            f"input {port.name!r} must have the shape {describe_shape(port)}, "
+            f"but has {list(array.shape)}"
+        )
+    return np.require(array, dtype, ("C", "ALIGNED", "ENSUREARRAY")).view(dtype)
+
+
+def _from_number(port: Port, number: float, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "b" and not isinstance(number, bool):
+        raise InputError(f"input {port.name!r} must be bool, but is {number!r}")
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if isinstance(number, float) or not limits.min <= number <= limits.max:
+            raise InputError(f"input {port.name!r} must be {dtype}, but is {number!r}")
+    return np.array(number, dtype)
+
+
+def describe_shape(port: Port) -> str:
+    pairs = zip(port.minimum, port.shape, strict=True)
+    return f"[{', '.join(str(high) if low == high else f'{low}..{high}' for low, high in pairs)}]"
+
+
+def any_from_torch(values: Sequence[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(value, torch.Tensor) for value in values)
+
+
+def to_torch(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    torch = sys.modules["torch"]
+    if value.dtype.name == "bfloat16":
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)

@@ -1,0 +1,78 @@
+"""The compile cache. It is only ever a saving: whatever goes wrong with it, we compile."""
+
+import hashlib
+import os
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import llvmlite
+
+from rushlight.compiler.target import Target
+from rushlight.errors import FileError
+from rushlight.formats.files import write_atomically
+
+T = TypeVar("T")
+
+MOST_BYTES = 256 << 20
+_SUFFIX = ".artifact"
+_DIGEST_BYTES = 32
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("RUSHLIGHT_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path
+
+    return user_cache_path("rushlight")
+
+
+@cache
+def _compiler_digest() -> bytes:
+    """Any change to the code that reads or compiles a program starts a fresh set of entries."""
+    digest = hashlib.sha256(llvmlite.__version__.encode())
+    for package in ("compiler", "formats"):
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def cached(source: bytes | memoryview, target: Target, build: Callable[[], T]) -> T:
+    key = hashlib.sha256(_compiler_digest() + repr(target).encode())
+    key.update(source)
+    path = folder() / (key.hexdigest() + _SUFFIX)
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _checksum(path, stored[_DIGEST_BYTES:]) and _is_ours(path):
+            with suppress(OSError):
+                path.touch()
+            return pickle.loads(stored[_DIGEST_BYTES:])
+    result = build()
+    contents = pickle.dumps(result)
+    with suppress(OSError, FileError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(path, _checksum(path, contents) + contents, sync=False)
+        _trim(path.parent)
+    return result
+
+
+def _checksum(path: Path, contents: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + contents).digest()
+
+
+def _is_ours(path: Path) -> bool:
+    """An entry is code that we will run, so another user's does not count."""
+    return path.stat().st_uid == os.geteuid()
+
+
+def _trim(directory: Path) -> None:
+    """Drop the entries that have gone unused for longest."""
+    entries = [(path.stat(), path) for path in directory.glob("*" + _SUFFIX)]
+    kept = 0
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        kept += status.st_size
+        if kept > MOST_BYTES:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,93 @@
+"""A program's code and packed weights, ready to run. It no longer needs the program's files."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
+from rushlight.compiler.support import PARALLEL
+from rushlight.errors import Error, ExecutionError, InputError
+from rushlight.runtime.native import Library, address_of, allocate
+from rushlight.runtime.threads import POOL, support_library
+
+
+class Executable:
+    def __init__(
+        self, artifact: Artifact, read: Callable[[Source], memoryview], threads: int
+    ) -> None:
+        self.artifact, self.threads = artifact, threads
+        entries = list(artifact.methods.values())
+        stored = {slot: read(source) for slot, source in artifact.sources.items()}
+        self.initial_state = {
+            state.initial: _owned_unless_zero(read(state.initial))
+            for entry in entries
+            for state in entry.states
+            if state.initial
+        }
+        self.payloads = {
+            call.payload: bytes(read(Source(None, *call.payload, 0, (), ())))
+            for entry in entries
+            for call in entry.callbacks
+            if call.payload
+        }
+        self.library = Library(artifact.objects, [e.symbol for e in (artifact.prepare, *entries)])
+        self.turn = threading.Lock()
+        """The methods share the arena and may share state, so their calls take turns."""
+        self._weights = allocate(artifact.weight_bytes, "the weights")
+        self._workspace = self._new_workspace(entries)
+        POOL.grow(threads)
+        self._prepare(stored)
+        _loaded.add(self)
+
+    def _new_workspace(self, entries: list[Entry]) -> tuple[np.ndarray, np.ndarray]:
+        arena = max((entry.arena_bytes for entry in entries), default=0)
+        scratch = max((entry.scratch_bytes for entry in entries), default=0)
+        return allocate(arena, "activations"), allocate(scratch * self.threads, "scratch")
+
+    def new_context(
+        self, entry: Entry, workspace: tuple[np.ndarray, np.ndarray] | None = None
+    ) -> np.ndarray:
+        context = allocate(8 * entry.slots, "a method").view(np.int64)
+        context[[Slot.ARENA, Slot.SCRATCH]] = [address_of(a) for a in workspace or self._workspace]
+        context[Slot.WEIGHTS] = address_of(self._weights)
+        context[Slot.SCRATCH_BYTES] = entry.scratch_bytes
+        context[Slot.THREADS] = self.threads
+        context[Slot.POOL] = POOL.address
+        context[Slot.PARALLEL] = support_library().address(PARALLEL)
+        return context
+
+    def _prepare(self, stored: dict[int, memoryview]) -> None:
+        entry = self.artifact.prepare
+        workspace = self._new_workspace([entry])
+        context = self.new_context(entry, workspace)
+        for slot, data in stored.items():
+            context[slot] = address_of(data)
+        if status := self.library.function(entry.symbol, 1)(address_of(context)):
+            raise failure(entry, status, context)
+
+
+def failure(entry: Entry, status: int, context: np.ndarray) -> Error:
+    problem = entry.problems[status - 1]
+    first, *parts = problem.text
+    text = first + "".join(f"{context[Slot.DETAIL + n]}{part}" for n, part in enumerate(parts))
+    return InputError(text) if problem.blames_input else ExecutionError(f"{problem.origin}: {text}")
+
+
+def _owned_unless_zero(data: memoryview) -> np.ndarray | None:
+    array = np.frombuffer(data, np.uint8)
+    return array.copy() if array.any() else None
+
+
+_loaded: "weakref.WeakSet[Executable]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    # A thread that held a turn does not exist in the child.
+    for executable in _loaded:
+        executable.turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,70 @@
+"""Finds a program's external tensors in `.ptd` files."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from rushlight.errors import FileError, FormatError, InputError
+from rushlight.formats.files import FilePath, map_file
+from rushlight.formats.layout import TensorLayout
+
+if TYPE_CHECKING:
+    from rushlight.formats.ptd import DataFile
+
+FileSource: TypeAlias = FilePath | bytes | bytearray | memoryview
+DataSources: TypeAlias = FileSource | Sequence[FileSource] | None
+_SINGLE = (str, os.PathLike, bytes, bytearray, memoryview)
+
+
+def open_source(source: FileSource, unnamed: str) -> tuple[memoryview, str]:
+    """The bytes, and what errors call them."""
+    if isinstance(source, str | os.PathLike):
+        return map_file(source), os.fspath(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return memoryview(source).cast("B"), unnamed
+    raise InputError(f"{unnamed} must be a path or bytes, not {type(source).__name__}")
+
+
+class ExternalData:
+    """No file is opened until a tensor is asked for."""
+
+    def __init__(self, program: FileSource, program_name: str, sources: DataSources) -> None:
+        self._beside = Path(program).absolute() if isinstance(program, str | os.PathLike) else None
+        self._program_name = program_name
+        self._sources = [sources] if isinstance(sources, _SINGLE) else sources
+
+    def tensor_bytes(self, key: str, layout: TensorLayout) -> memoryview:
+        try:
+            files = self._files
+        except (FileError, FormatError) as error:
+            raise type(error)(f"{self._program_name} needs the tensor {key!r}: {error}") from None
+        holders = [file for file in files if key in file.entries]
+        if not holders:
+            names = " or ".join(file.name for file in files)
+            raise FormatError(
+                f"{self._program_name} needs the tensor {key!r}, not found in {names}"
+            )
+        first, *others = (file.tensor_span(key, layout).of(file.data) for file in holders)
+        if any(other.cast("B") != first.cast("B") for other in others):
+            names = " and ".join(file.name for file in holders)
+            raise FormatError(f"{names} hold different values for the tensor {key!r}")
+        return first
+
+    @cached_property
+    def _files(self) -> list["DataFile"]:
+        from rushlight.formats.ptd import DataFile
+
+        sources = self._sources or [self._default()]
+        return [DataFile(*open_source(source, "the data")) for source in sources]
+
+    def _default(self) -> Path:
+        if self._beside is None:
+            raise FileError("it is in a .ptd file; name that file with `data`")
+        namesake = self._beside.with_suffix(".ptd")
+        found = [namesake] if namesake.exists() else sorted(namesake.parent.glob("*.ptd"))
+        if len(found) != 1:
+            others = f", and it could be in any of {', '.join(p.name for p in found)}" * bool(found)
+            raise FileError(f"there is no {namesake}{others}; name its .ptd file with `data`")
+        return found[0]

@@ -1,0 +1,160 @@
+"""One callable method of a loaded program."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from rushlight.compiler.artifact import Port, Slot
+from rushlight.compiler.support import BRIDGE, MISMATCH
+from rushlight.errors import Error, ExecutionError, FormatError, InputError
+from rushlight.formats.arrays import borrow_array, is_array
+from rushlight.formats.scalar_types import dtype_named
+from rushlight.runtime.arguments import Parameters, any_from_torch, as_array, check_fixed, to_torch
+from rushlight.runtime.callbacks import Dispatcher, current_shape, resolve
+from rushlight.runtime.executable import Executable, failure
+from rushlight.runtime.native import address_of
+from rushlight.runtime.state import StateStore
+from rushlight.runtime.threads import POOL, support_library
+from rushlight.runtime.trees import LEAF, Tree, parse_tree
+
+_METH_FASTCALL = 0x80
+_NAME = ctypes.create_string_buffer(b"rushlight_method")
+
+
+@cache
+def _bridge_definition() -> np.ndarray:
+    """CPython's `PyMethodDef`: name, function, flags and docstring."""
+    return np.array([ctypes.addressof(_NAME), support_library().address(BRIDGE), _METH_FASTCALL, 0])
+
+
+def _bridge(entry: int, context: np.ndarray, ports: Sequence[Port]) -> Callable[..., int]:
+    words = [entry, address_of(context), id(np.ndarray), len(ports)]
+    for port in ports:
+        pairs = zip(port.shape, port.size_slots, strict=True)
+        sizes = [size if slot is None else -slot for size, slot in pairs]
+        words += [id(dtype_named(port.dtype or "")), port.slot, len(sizes), *sizes]
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+    )
+    create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
+    return create(address_of(_bridge_definition()), np.array(words, np.int64), None)
+
+
+class Method:
+    """Call it as the module was called, or `execute` it on a flat list."""
+
+    def __init__(self, executable: Executable, name: str, state: StateStore) -> None:
+        self.name = name
+        self._executable, self._entry = executable, executable.artifact.methods[name]
+        entry = self._entry
+        self.signature = signature = entry.signature
+        self.multiply_adds, self.weight_bytes = entry.multiply_adds, entry.weight_bytes
+        self.kernels = entry.kernels
+        self._context = context = executable.new_context(entry)
+        self._storage = [state.storage(name, each) for each in entry.states]
+        for each, storage in zip(entry.states, self._storage, strict=True):
+            context[each.slot] = address_of(storage)
+        payloads = executable.payloads
+        callbacks = [
+            (c, resolve(c, payloads[c.payload] if c.payload else None)) for c in entry.callbacks
+        ]
+        self._dispatcher = Dispatcher(callbacks, context)
+        self._callback = self._dispatcher.native()
+        context[Slot.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+        self._results = [*signature.outputs, *(port for _, port in signature.mutations)]
+        computed = [port for port in self._results if port.dtype is not None]
+        self._blanks = [(port.shape, dtype_named(port.dtype or "")) for port in computed]
+        self._results_are_final = all(_is_plain_array(port) for port in self._results)
+        arrays = [port for port in signature.inputs if port.dtype is not None]
+        self._native = _bridge(executable.library.address(entry.symbol), context, arrays + computed)
+        self._parameters = Parameters(signature, name)
+        self._direct = self._parameters.are_arrays and not signature.mutations
+        self._tree, self._hidden = self._result_tree()
+
+    def _result_tree(self) -> tuple[Tree, int]:
+        """The structure of the module's results, and how many mutated inputs come before them."""
+        signature, count = self.signature, len(self.signature.outputs)
+        if not signature.output_tree:
+            return (LEAF if count == 1 else Tree(list, (LEAF,) * count)), 0
+        tree = parse_tree(signature.output_tree, f"the results of {self.name!r}")
+        if tree.leaves > count:
+            raise FormatError(f"the structure of the results of {self.name!r} is damaged")
+        return tree, min(len(signature.mutations), count - tree.leaves)
+
+    def state(self) -> dict[str, np.ndarray]:
+        """The bytes of each named state, live."""
+        pairs = zip(self._entry.states, self._storage, strict=True)
+        return {each.name: storage for each, storage in pairs if each.name}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        results = self._run(args) if self._direct and not kwargs else None
+        if results is None:
+            results = self.execute(self._parameters.flatten(args, kwargs))[self._hidden :]
+        return results[0] if self._tree is LEAF else self._tree.build(iter(results))
+
+    def execute(self, inputs: Sequence[Any]) -> list[Any]:
+        ports, mutations = self.signature.inputs, self.signature.mutations
+        if not isinstance(inputs, list | tuple) or len(inputs) != len(ports):
+            names = ", ".join(port.name for port in ports)
+            raise InputError(f"{self.name} takes a list of {len(ports)} inputs ({names})")
+        arrays = []
+        for port, value in zip(ports, inputs, strict=True):
+            if port.dtype is None:
+                check_fixed(port, value)
+            else:
+                arrays.append(as_array(port, value))
+        changed = [_writable(ports[position], inputs[position]) for position, _ in mutations]
+        results = self._run(arrays)
+        assert results is not None
+        count = len(self.signature.outputs)
+        for target, contents in zip(changed, results[count:], strict=True):
+            target[...] = contents
+        return list(map(to_torch, results[:count])) if any_from_torch(inputs) else results[:count]
+
+    def _run(self, arrays: Sequence[Any]) -> list[Any] | None:
+        """None if the arrays are not just as the generated code wants them."""
+        executable = self._executable
+        if POOL.size < executable.threads:  # after a fork
+            POOL.grow(executable.threads)
+        results = [np.empty(shape, dtype) for shape, dtype in self._blanks]
+        with executable.turn:
+            status = self._native(*arrays, *results)
+            if status == 0:
+                return results if self._results_are_final else self._finished(results)
+            if status != MISMATCH:
+                raise self._error(status)
+        return None
+
+    def _finished(self, arrays: list[np.ndarray]) -> list[Any]:
+        results, computed = [], iter(arrays)
+        for port in self._results:
+            result = port.value if port.dtype is None else next(computed)
+            if port.scalar:
+                result = result.item()
+            elif any(port.size_slots):  # it was allocated at its bounds, and filled densely
+                result.resize(current_shape(port, self._context), refcheck=False)
+            results.append(result)
+        return results
+
+    def _error(self, status: int) -> BaseException:
+        raised, self._dispatcher.raised = self._dispatcher.raised, None
+        error: Error = failure(self._entry, status, self._context)
+        if isinstance(raised, Exception):
+            error = ExecutionError(f"{error}: {raised}")
+            error.__cause__ = raised
+        return error if raised is None or isinstance(raised, Exception) else raised
+
+
+def _is_plain_array(port: Port) -> bool:
+    return port.dtype is not None and not port.scalar and not any(port.size_slots)
+
+
+def _writable(port: Port, value: Any) -> np.ndarray:
+    array = borrow_array(value) if is_array(value) else np.array(value)
+    if not array.flags.writeable:
+        raise InputError(f"the model changes input {port.name!r} in place, but it is read-only")
+    return array

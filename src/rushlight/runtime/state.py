@@ -1,0 +1,51 @@
+"""The tensors that last between calls."""
+
+import numpy as np
+
+from rushlight.compiler.artifact import State
+from rushlight.errors import InputError
+from rushlight.runtime.executable import Executable
+from rushlight.runtime.memory import MemoryManager
+from rushlight.runtime.native import address_of, allocate
+
+# ExecuTorch plans the buffers that several methods share in this arena.
+_SHARED_ARENA = 2
+
+
+class StateStore:
+    """State in a caller's memory manager, where the file planned it, or else in our own arrays."""
+
+    def __init__(self, executable: Executable, memory: MemoryManager | None = None) -> None:
+        self._executable, self._memory = executable, memory
+        self._held: dict[object, tuple[State, np.ndarray]] = {}
+
+    def storage(self, method: str, state: State) -> np.ndarray:
+        owner = None if state.memory_id == _SHARED_ARENA else method
+        key = owner, state.memory_id, state.offset, state.size
+        if key not in self._held:
+            self._held[key] = state, self._new_storage(state)
+            self._fill(*self._held[key], untouched=self._memory is None)
+        return self._held[key][1]
+
+    def _new_storage(self, state: State) -> np.ndarray:
+        what = f"the state {state.name!r}" if state.name else "state"
+        if self._memory is None:
+            return allocate(state.size, what)
+        arena, end = self._memory.arena(state.memory_id), state.offset + state.size
+        if end > arena.size:
+            raise InputError(
+                f"{what} ends at byte {end:,} of arena {state.memory_id}, which has {arena.size:,}"
+            )
+        if address_of(arena) % 8:
+            raise InputError(f"the buffer for arena {state.memory_id} must be aligned to 8 bytes")
+        return arena[state.offset : end]
+
+    def _fill(self, state: State, storage: np.ndarray, untouched: bool) -> None:
+        initial = self._executable.initial_state[state.initial] if state.initial else None
+        if initial is not None or not untouched:
+            storage[:] = 0 if initial is None else initial
+
+    def reset(self) -> None:
+        with self._executable.turn:
+            for state, storage in self._held.values():
+                self._fill(state, storage, untouched=False)

@@ -1,0 +1,84 @@
+"""The nesting of a method's arguments and results, as the file's tree specs give it."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rushlight.errors import FormatError, InputError
+
+
+class Tree(NamedTuple):
+    kind: type | None
+    """tuple, list or dict. None marks a leaf."""
+    children: tuple["Tree", ...] = ()
+    keys: tuple[Any, ...] = ()
+
+    @property
+    def leaves(self) -> int:
+        return sum(child.leaves for child in self.children) if self.kind else 1
+
+    def build(self, leaves: Iterator[Any]) -> Any:
+        if self.kind is None:
+            return next(leaves)
+        items = [child.build(leaves) for child in self.children]
+        return dict(zip(self.keys, items, strict=True)) if self.kind is dict else self.kind(items)
+
+    def flatten(self, value: Any, name: str) -> list[Any]:
+        if self.kind is None:
+            return [value]
+        if self.kind is dict:
+            if not isinstance(value, Mapping) and hasattr(value, "__dataclass_fields__"):
+                value = {key: item for key, item in vars(value).items() if item is not None}
+            if not isinstance(value, Mapping) or set(value) != set(self.keys):
+                raise InputError(f"{name} must be a dict with the keys {list(self.keys)}")
+            value = [value[key] for key in self.keys]
+        elif not isinstance(value, list | tuple) or len(value) != len(self.children):
+            raise InputError(f"{name} must be a sequence of {len(self.children)} items")
+        pairs = zip(self.children, value, self.keys or range(len(value)), strict=True)
+        return [
+            leaf for tree, item, key in pairs for leaf in tree.flatten(item, f"{name}[{key!r}]")
+        ]
+
+
+LEAF = Tree(None)
+
+
+def parse_tree(spec: str, what: str) -> Tree:
+    try:
+        if spec.startswith("["):
+            return _from_json(json.loads(spec)[1])
+        return _from_tokens(iter(re.findall(r"'[^']*':|\d+:|[TLDN]\d+(?:#\d+)*|\$", spec)))
+    except (ValueError, LookupError, TypeError, StopIteration, RuntimeError):
+        raise FormatError(f"the structure of {what} is damaged") from None
+
+
+def _from_json(node: dict[str, Any]) -> Tree:
+    if node["type"] is None:
+        return LEAF
+    children = tuple(map(_from_json, node["children_spec"]))
+    context = node["context"]
+    if isinstance(context, str) and context.startswith("["):
+        context = json.loads(context)
+    if isinstance(context, dict):
+        context = context.get("dict_context")
+    if isinstance(context, list) and context and isinstance(context[0], list):
+        context = context[0]  # a dataclass lists its fields, then those that are None
+    if isinstance(context, list) and len(set(context)) == len(children):
+        return Tree(dict, children, tuple(context))
+    return Tree(list if node["type"] == "builtins.list" else tuple, children)
+
+
+def _from_tokens(tokens: Iterator[str]) -> Tree:
+    """The notation of ExecuTorch's C++ builds, such as `T2#1#0(T1#1($),D0())`."""
+    token = next(tokens)
+    if token == "$":
+        return LEAF
+    kind = {"T": tuple, "N": tuple, "L": list, "D": dict}[token[0]]
+    keys, children = list[Any](), []
+    for _ in range(int(token[1:].partition("#")[0])):
+        if kind is dict:
+            key = next(tokens)[:-1]
+            keys.append(key[1:-1] if key.startswith("'") else int(key))
+        children.append(_from_tokens(tokens))
+    return Tree(kind, tuple(children), tuple(keys))
