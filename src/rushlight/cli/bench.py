@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 import rushlight
-from rushlight.cli.calls import choose_method, read_arguments
+from rushlight.cli.calls import bind, choose_method, read_arguments
 from rushlight.cli.printing import say_json, say_table, time_text
 from rushlight.cli.timing import time_calls
+from rushlight.compiler.artifact import Port
 from rushlight.formats.scalar_types import dtype_named
 
 
@@ -25,16 +26,15 @@ def bench(
 ) -> None:
     start = perf_counter()
     loaded = rushlight.load(model, threads=threads, data=list(data) or None)
-    method = choose_method(loaded, method)
-    call = loaded.methods[method]
     load_seconds = perf_counter() - start
 
-    ports = call.signature.inputs
+    chosen = choose_method(loaded, method)
+    ports = chosen.signature.inputs
     if inputs:
         arguments = read_arguments(ports, inputs, loaded.properties)
     else:
         arguments = [_made_up(port) for port in ports]
-    durations = time_calls(lambda: call(*arguments), seconds)
+    durations = time_calls(bind(chosen, arguments), seconds)
     fastest, median, slow = np.percentile(durations, [0, 50, 90]).tolist()
     times = {"median": median, "fastest": fastest, "p90": slow, "load": load_seconds}
     # The count of multiply-adds holds at the largest shapes only.
@@ -42,18 +42,18 @@ def bench(
         port.dtype is None or np.shape(argument) == tuple(port.shape)
         for port, argument in zip(ports, arguments, strict=True)
     )
-    flops = 2 * call.multiply_adds / median if is_largest else None
+    flops = 2 * chosen.multiply_adds / median if is_largest else None
 
     setting = {"target": loaded.target, "threads": loaded.threads, "calls": len(durations)}
     if as_json:
-        say_json({"method": method, **setting, "seconds": times, "flops": flops})
+        say_json({"method": chosen.name, **setting, "seconds": times, "flops": flops})
     else:
         rows = [(name, time_text(value)) for name, value in times.items()]
         rate = [("arithmetic", f"{flops / 1e9:.1f} GFLOP/s")] if flops else []
-        say_table(f"{model}: {method}", [*rows, *rate, *setting.items()])
+        say_table(f"{model}: {chosen.name}", [*rows, *rate, *setting.items()])
 
 
-def _made_up(port: Any) -> Any:
+def _made_up(port: Port) -> Any:
     """Floats are random. Integers are zero, the one index that every table has."""
     if port.dtype is None:
         return port.value

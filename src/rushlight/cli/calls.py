@@ -1,28 +1,38 @@
 """What `run` and `bench` share: choosing a method and matching files to its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rushlight.cli.files import read_inputs
+from rushlight.compiler.artifact import Port
 from rushlight.errors import InputError
+from rushlight.runtime import Method, Model
+from rushlight.runtime.trees import parse_tree
 
-if TYPE_CHECKING:
-    from rushlight.runtime import Model
 
-
-def choose_method(model: "Model", name: str | None) -> str:
+def choose_method(model: Model, name: str | None) -> Method:
     """The method that was asked for, else the only one, else forward."""
     names = list(model.methods)
     if name is None:
         name = names[0] if len(names) == 1 else "forward"
     if name not in names:
         raise InputError(f"there is no method {name!r}; --method takes one of: {', '.join(names)}")
-    return name
+    return model.methods[name]
+
+
+def bind(method: Method, arguments: Sequence[Any]) -> Callable[[], Any]:
+    """A call on one argument for each port, nested in tuples and dicts as the module took them."""
+    if not method.signature.input_tree:
+        return partial(method, *arguments)
+    tree = parse_tree(method.signature.input_tree, f"the inputs of {method.name!r}")
+    args, kwargs = tree.build(iter(arguments))
+    return partial(method, *args, **kwargs)
 
 
 def read_arguments(
-    ports: Sequence[Any], paths: Sequence[Path], properties: Mapping[str, Any]
+    ports: Sequence[Port], paths: Sequence[Path], properties: Mapping[str, Any]
 ) -> list[Any]:
     """One argument for each port: named arrays go by name, and the others follow in order."""
     given = [item for path in paths for item in read_inputs(path, properties)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import rushlight
-from rushlight.cli.calls import choose_method, read_arguments
+from rushlight.cli.calls import bind, choose_method, read_arguments
 from rushlight.cli.files import check_destination, write_arrays
 from rushlight.cli.printing import say, say_json
 from rushlight.preprocessing.labels import Labels
@@ -29,8 +29,9 @@ def run(
         check_destination(output, ".npz", inputs)
     loaded = rushlight.load(model, threads=threads, data=list(data) or None)
     labels = Labels.from_properties(loaded.properties)
-    call = loaded.methods[choose_method(loaded, method)]
-    results = name_results(call(*read_arguments(call.signature.inputs, inputs, loaded.properties)))
+    chosen = choose_method(loaded, method)
+    arguments = read_arguments(chosen.signature.inputs, inputs, loaded.properties)
+    results = name_results(bind(chosen, arguments)())
     if output:
         write_arrays(output, results)
 
