@@ -23,7 +23,7 @@ from rushlight.compiler.operators.conditions import Refusal, require
 from rushlight.compiler.operators.views import permute, reshape
 from rushlight.formats import schema
 from rushlight.formats.pte import ProgramFile
-from rushlight.formats.scalar_types import byte_size, numpy_dtype
+from rushlight.formats.scalar_types import ScalarType, byte_size, numpy_dtype
 
 Location = tuple[int, int]
 
@@ -155,13 +155,18 @@ class Frame:
             return compute(declared.sizes, dtype, lambda *i: 0)
         if source is None:
             raise Refusal("a tensor is read before anything computes it")
+        return _in_logical_order(self.stored(source), declared)
+
+    def stored(self, source: Source) -> Tensor:
+        """A constant, with its dimensions in memory order. All methods get the same tensor."""
+        dtype = numpy_dtype(ScalarType(source.scalar_type))
+        shape = tuple(source.sizes[dim] for dim in source.dim_order)
         if source.key is None and source.size == dtype.itemsize:
             number = np.frombuffer(self._file.data, dtype, 1, source.offset).item()
-            return compute(declared.sizes, dtype, lambda *i: number)
+            return compute(shape, dtype, lambda *i: number)
         if source not in self._stored:
-            shape = _in_memory_order(declared)
             self._stored[source] = Tensor(shape, dtype, Stored(source), row_major=True)
-        return _in_logical_order(self._stored[source], declared)
+        return self._stored[source]
 
     def _state(self, location: Location, declared: schema.Tensor) -> Tensor:
         slot, dtype = self._method.new_slot(), element_type(declared)

@@ -8,9 +8,10 @@ from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
 from rushlight.compiler.dtypes import INT64
-from rushlight.compiler.ir.expression import Expr
+from rushlight.compiler.ir.expression import Expr, Load
 from rushlight.compiler.ir.graph import Call, Method, Return, Step, Tensor, needed_by
-from rushlight.compiler.ir.index import upper
+from rushlight.compiler.ir.index import Index, upper
+from rushlight.compiler.ir.term import find
 from rushlight.compiler.lifting.boundary import Boundary
 from rushlight.compiler.lifting.frame import Frame, element_type
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
@@ -123,6 +124,11 @@ class _Lifter:
             if isinstance(step, Tensor):
                 step.origin = self.origin
 
+    def size(self, value: Expr, least: int, greatest: int) -> Index:
+        self._add(*(load.tensor for load in find(Load, value)))
+        what = Problem(self.origin, ("a value is ", ""))
+        return self._sizes.define(self._sizes.assigned(value), least, greatest, what)
+
     def _input(self, position: int, number: int) -> Port:
         described = self._info.inputs[position] if self._info.inputs else None
         name = described.name if described else f"input_{position}"
@@ -223,8 +229,7 @@ class _Lifter:
         require(is_tensor == isinstance(declared, schema.Tensor), "its result is of another kind")
         if not isinstance(declared, schema.Tensor):
             if isinstance(result, Expr) and result.dtype == INT64:
-                what = Problem(self.origin, ("its result is ", ""))
-                return self._sizes.define(self._sizes.assigned(result), -LARGEST - 1, LARGEST, what)
+                return self.size(result, -LARGEST - 1, LARGEST)
             return result
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")

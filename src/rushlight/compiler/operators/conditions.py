@@ -26,11 +26,18 @@ class Site(Protocol):
 
     def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None: ...
 
+    def size(self, value: Expr, least: int, greatest: int) -> Index: ...
+
     def unify(self, left: Index, right: Index) -> None:
         """If one side is a size that nothing has fixed yet, lift again with it fixed."""
 
 
 site: ContextVar[Site] = ContextVar("site")
+
+
+def counted(count: Expr, greatest: int) -> Index:
+    """A size that depends on data: the value of an int64 expression with no axes."""
+    return site.get().size(count, 0, greatest)
 
 
 def require(condition: bool | Expr, need: str, *details: Index) -> None:

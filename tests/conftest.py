@@ -1,0 +1,16 @@
+import os
+import sys
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's compile cache."""
+    os.environ["RUSHLIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
