@@ -7,6 +7,7 @@ from executorch.runtime import Runtime
 from torch.utils import _pytree as pytree
 
 import rushlight
+from rushlight.exir import to_edge
 from rushlight.formats.pte import ProgramFile
 
 
@@ -55,11 +56,24 @@ def assert_same(actual, expected, **tolerances):
 
 def assert_runs_on_stock(module, *calls, dynamic_shapes=None, **tolerances):
     """Export with the first call's inputs, and compare every call with PyTorch."""
-    program = rushlight.export(module, calls[0], dynamic_shapes=dynamic_shapes)
-    stock, reference = Stock(program), copy.deepcopy(module)
-    for inputs in calls:
-        assert_same(stock(*inputs), reference(*inputs), **tolerances)
+    traced = torch.export.export(module, calls[0], dynamic_shapes=dynamic_shapes)
+    program = to_edge(traced).to_executorch()
+    _compare(Stock(program), module, calls, tolerances)
     return program
+
+
+def assert_runs(module, *calls, dynamic_shapes=None, **tolerances):
+    """The same through the short interface, on both stock's runtime and ours."""
+    program = rushlight.export(module, calls[0], dynamic_shapes=dynamic_shapes)
+    for run in (Stock(program), rushlight.load(program.buffer)):
+        _compare(run, module, calls, tolerances)
+    return program
+
+
+def _compare(run, module, calls, tolerances):
+    reference = copy.deepcopy(module)
+    for inputs in calls:
+        assert_same(run(*inputs), reference(*inputs), **tolerances)
 
 
 def read(program):

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from exir.support import Lambda, exported, operators_of, plan_of, read
+from exir.support import Lambda, assert_runs, exported, operators_of, plan_of, read
 from torch import nn
 
 import rushlight
@@ -95,7 +95,7 @@ def test_training_mode_is_refused_with_the_fix(layer, name):
 
 def test_training_mode_that_changes_nothing_is_accepted():
     model = nn.Sequential(nn.Dropout(0), nn.BatchNorm1d(3, track_running_stats=False))
-    assert plan_of(rushlight.export(model, (X,))).outputs
+    assert_runs(model, (torch.arange(12.0).reshape(4, 3),))
 
 
 def test_a_failure_to_trace_keeps_its_cause():

@@ -38,9 +38,10 @@ def test_transformer_with_keywords_a_dynamic_length_and_a_model_output():
     axes = {1: torch.export.Dim("length", min=1, max=256)}
     program = rushlight.export(model, (), inputs(8), dict.fromkeys(inputs(8), axes))
 
-    file, stock = read(program), Stock(program)
+    file, stock, ours = read(program), Stock(program), rushlight.load(program.buffer)
     assert [each.name for each in file.metadata.methods["forward"].inputs] == list(inputs(8))
     assert "pooler_output" in file.program.execution_plan[0].container_meta_type.encoded_out_str
     for length in (1, 2, 37, 256):
         given = inputs(length)
         assert_same(stock(*given.values()), model(**given), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(ours(**given), dict(model(**given)), rtol=1e-4, atol=1e-4)

@@ -1,9 +1,9 @@
-"""What we write gives PyTorch's answers in stock ExecuTorch."""
+"""What we write gives PyTorch's answers in stock ExecuTorch, and in our own runtime."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from exir.support import Lambda, assert_runs_on_stock, operators_of
+from exir.support import Lambda, assert_runs, assert_runs_on_stock, operators_of
 from torch import nn
 
 
@@ -22,7 +22,6 @@ def test_layers():
         nn.BatchNorm2d(8),
         nn.ReLU6(),
         nn.MaxPool2d(2),
-        nn.Upsample(scale_factor=2, mode="bilinear"),
         nn.GroupNorm(2, 8),
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
@@ -33,7 +32,7 @@ def test_layers():
         nn.Softmax(-1),
     )
     model(randn(4, 3, 8, 8))
-    program = assert_runs_on_stock(model.eval(), (randn(2, 3, 8, 8),))
+    program = assert_runs(model.eval(), (randn(2, 3, 8, 8),))
     assert "aten::_native_batch_norm_legit_no_training.out" in operators_of(program)
 
 
@@ -41,7 +40,6 @@ def test_argument_and_result_conventions():
     def function(x, index):
         return (
             x.max(1),
-            x.topk(2),
             x.split([1, 3], 1),
             torch.cat([torch.tensor([]), x, x], 1),
             x[:, index],
@@ -56,7 +54,7 @@ def test_argument_and_result_conventions():
             torch.empty_like(x).fill_(2),
         )
 
-    assert_runs_on_stock(Lambda(function), (randn(3, 4), torch.tensor([2, 0])))
+    assert_runs(Lambda(function), (randn(3, 4), torch.tensor([2, 0])))
 
 
 def test_shifts_and_scalars_on_the_left():
@@ -64,14 +62,14 @@ def test_shifts_and_scalars_on_the_left():
         return x << 1, x >> 2, x << by, x >> by, 1 << by, torch.remainder(7, by), 7.5 % x
 
     inputs = torch.tensor([[-9, 4, 33], [1, 2, 3]], dtype=torch.int32)
-    assert_runs_on_stock(Lambda(function), (inputs[0].clone(), inputs[1].clone()))
+    assert_runs(Lambda(function), (inputs[0].clone(), inputs[1].clone()))
 
 
 def test_one_dimensional_layers():
     model = nn.Sequential(
         nn.Conv1d(2, 4, 3), nn.AvgPool1d(2), nn.MaxPool1d(2), nn.AdaptiveAvgPool1d(2), nn.GRU(2, 3)
     )
-    assert_runs_on_stock(model.eval(), (randn(1, 2, 18),))
+    assert_runs(model.eval(), (randn(1, 2, 18),))
 
 
 def test_results_that_are_inputs_constants_repeats_or_python_values():
@@ -79,14 +77,14 @@ def test_results_that_are_inputs_constants_repeats_or_python_values():
         y = x + 1
         return x, self.table, y, y, y.view(-1), 3, 2.5, True, None
 
-    assert_runs_on_stock(Lambda(function, table=randn(2)), (randn(2, 2),), (randn(2, 2) + 1,))
+    assert_runs(Lambda(function, table=randn(2)), (randn(2, 2),), (randn(2, 2) + 1,))
 
 
 def test_empty_and_scalar_tensors():
     module = Lambda(
         lambda self, x: (x * self.one, torch.cat([self.none, x[None]])), one=randn(), none=randn(0)
     )
-    assert_runs_on_stock(module, (randn(),))
+    assert_runs(module, (randn(),))
 
 
 @pytest.mark.parametrize(
@@ -110,12 +108,12 @@ def test_python_scalars_keep_promotion_and_precision(dtype):
 
     x = torch.tensor([1, 2, 3, 50, 77]).to(dtype)
     tight = {"rtol": 1e-15, "atol": 0} if dtype == torch.float64 else {}
-    assert_runs_on_stock(Lambda(function), (x,), **tight)
+    assert_runs(Lambda(function), (x,), **tight)
 
 
 def test_scalar_beyond_a_narrow_type_is_not_rounded_to_it():
     x = torch.tensor([1e-3, 0.5], dtype=torch.half)
-    program = assert_runs_on_stock(Lambda(lambda x: x * 1e5), (x,))
+    program = assert_runs(Lambda(lambda x: x * 1e5), (x,))
     assert operators_of(program) == ["aten::mul.Scalar_out"]
 
 
@@ -123,7 +121,6 @@ def test_channels_last_inputs_and_parameters():
     def function(self, x):
         return (
             torch.cat([x, x], 1),
-            x.topk(2, dim=1),
             F.pad(x, (1, 1), value=3),
             x + self.weight,
             x.permute(0, 2, 3, 1).view(2, -1),
@@ -134,7 +131,14 @@ def test_channels_last_inputs_and_parameters():
 
     conv = nn.Conv2d(1, 4, 1).to(memory_format=torch.channels_last)
     weight = nn.Parameter(channels_last(2, 3, 4, 5) + 1)
-    assert_runs_on_stock(Lambda(function, weight=weight, conv=conv), (channels_last(2, 3, 4, 5),))
+    assert_runs(Lambda(function, weight=weight, conv=conv), (channels_last(2, 3, 4, 5),))
+
+
+def test_the_staged_interface_writes_operators_that_only_stock_may_have():
+    def function(x):
+        return x.topk(2, dim=1), F.interpolate(x, scale_factor=2.0, mode="bilinear")
+
+    assert_runs_on_stock(Lambda(function), (channels_last(2, 3, 4, 5),))
 
 
 def test_strided_inputs_and_constants():
@@ -146,7 +150,7 @@ def test_strided_inputs_and_constants():
         broadcast=table[0, :4].expand(3, 4),
         tail=table[5, 4:],
     )
-    assert_runs_on_stock(module, (randn(6, 8)[::2, 1::2],))
+    assert_runs(module, (randn(6, 8)[::2, 1::2],))
 
 
 def test_as_strided_addresses_the_storage_behind_a_view():
@@ -156,4 +160,4 @@ def test_as_strided_addresses_the_storage_behind_a_view():
             view.as_strided((2, 3), (7, 2)) for view in (y, y[1], y.transpose(1, 2), y.split(1)[1])
         ]
 
-    assert_runs_on_stock(Lambda(function), (channels_last(2, 3, 4, 5),))
+    assert_runs(Lambda(function), (channels_last(2, 3, 4, 5),))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from exir.support import (
     Lambda,
     Stock,
+    assert_runs,
     assert_runs_on_stock,
     assert_same,
     exported,
@@ -103,7 +104,7 @@ def test_checks_on_numbers_read_from_tensors_stay():
         return x[:n] + n
 
     x = torch.arange(8.0)
-    program = assert_runs_on_stock(Lambda(function), (x, torch.tensor(2)), (x, torch.tensor(4)))
+    program = assert_runs(Lambda(function), (x, torch.tensor(2)), (x, torch.tensor(4)))
     with pytest.raises(RuntimeError):
         Stock(program)(x, torch.tensor(0))
 
@@ -142,7 +143,7 @@ def test_arithmetic_on_sizes():
     calls = [(torch.randn(2, n),) for n in (5, 2, 11, 15)]
     with warnings.catch_warnings(action="error", category=UserWarning):
         axes = (({1: Dim("n", min=2, max=15)},),)
-        assert_runs_on_stock(Lambda(function), *calls, dynamic_shapes=axes)
+        assert_runs(Lambda(function), *calls, dynamic_shapes=axes)
 
 
 def test_a_dynamic_python_int_is_refused_with_the_fix():

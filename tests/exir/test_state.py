@@ -3,7 +3,7 @@ import torch
 from exir.support import (
     Lambda,
     Stock,
-    assert_runs_on_stock,
+    assert_runs,
     assert_same,
     exported,
     plan_of,
@@ -32,7 +32,7 @@ def state_of(program, method):
 
 def test_a_buffer_starts_at_its_initial_value_and_has_its_name():
     module = Lambda(add, total=start())
-    program = assert_runs_on_stock(module, (X,), (X,), (-X,))
+    program = assert_runs(module, (X,), (X,), (-X,))
     (state,) = state_of(program, "forward")
     assert state.extra_tensor_info.fully_qualified_name == "total"
     assert_same(module.total, start())
@@ -65,7 +65,7 @@ def test_a_copy_into_a_buffer_broadcasts_and_casts():
         self.rows.copy_(x * 1.5, non_blocking=True)
         return self.rows.sum()
 
-    assert_runs_on_stock(Lambda(function, rows=torch.zeros(2, 3, dtype=torch.int64)), (X,))
+    assert_runs(Lambda(function, rows=torch.zeros(2, 3, dtype=torch.int64)), (X,))
 
 
 def test_a_mutated_input_comes_ahead_of_the_results():

@@ -11,6 +11,7 @@ from rushlight.errors import ExportError
 from rushlight.exir import ExecutorchBackendConfig, to_edge
 from rushlight.formats import schema
 from rushlight.formats.ptd import DataFile
+from rushlight.runtime import Runtime
 from rushlight.training.capture import export
 
 
@@ -67,7 +68,10 @@ def step(program, *inputs):
 def test_loss_gradients_and_parameters_are_pytorchs(build, batch):
     net = build()
     reference = copy.deepcopy(net)
-    results, gradients, parameters = step(export(net, batch, loss=F.cross_entropy), *batch)
+    program = export(net, batch, loss=F.cross_entropy)
+    results, gradients, parameters = step(program, *batch)
+    ours = Runtime.get().load_program(program.buffer).load_method("forward").execute(batch)
+    assert_same(ours, [results, gradients, parameters])
 
     loss = F.cross_entropy(reference(batch[0]), batch[1])
     loss.backward()

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rushlight.compiler import check_program
+from rushlight.errors import UnsupportedError
 from rushlight.exir.backend import Partitioner
 from rushlight.exir.backend.lowered import named_data_of
 from rushlight.exir.config import EdgeCompileConfig, ExecutorchBackendConfig
@@ -30,6 +32,12 @@ def to_runnable(
     program = ExecutorchProgramManager(methods, named_data=store, emission=emission)
 
     progress("Checking")
-    program.without_weights()
-    emission.refuse_problems()
+    refusals = []
+    for check in (emission.refuse_problems, lambda: check_program(program.without_weights())):
+        try:
+            check()
+        except UnsupportedError as error:
+            refusals.append(str(error))
+    if refusals:
+        raise UnsupportedError("\n".join(refusals))
     return program

@@ -17,10 +17,11 @@ from rushlight.exir.graphs import arguments_of, fake_mode_of, place
 
 aten = torch.ops.aten
 
-# PyTorch's default table leaves these whole, though no runtime has a kernel for them.
+# PyTorch's default table leaves these whole. As parts, they need no kernels of their own.
 _ALSO_DECOMPOSED = [
     aten.linalg_vector_norm.default,
     aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit.no_stats,
 ]
 # ... and would turn these, which an edge graph may already hold, back into views.
 _NEVER_DECOMPOSED = [
@@ -35,12 +36,20 @@ _NEVER_DECOMPOSED = [
 ]
 
 
+def _var_and_mean(
+    x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
+    variance = aten.var.correction(x, dim, correction=correction, keepdim=keepdim)
+    return variance, aten.mean.dim(x, dim, keepdim)
+
+
 def _scalar_first(operator: OpOverload) -> Callable[..., torch.Tensor]:
     return lambda a, b: operator(aten.scalar_tensor(a, dtype=torch.result_type(a, b)), b)
 
 
-# Spellings that ExecuTorch's portable library lacks, by the ones that it has.
+# Spellings that a runtime lacks, by those that both ExecuTorch's and ours have.
 _RESPELLED = {
+    aten.var_mean.correction: _var_and_mean,
     aten.__lshift__.Scalar: aten.bitwise_left_shift.Tensor_Scalar,
     aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
     aten.__rshift__.Scalar: aten.bitwise_right_shift.Tensor_Scalar,
