@@ -19,7 +19,7 @@ from benchmarks.workspace import Workspace
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
 @click.option("-e", "--engine", "engines", type=click.Choice(list(ENGINES)), multiple=True)
 @click.option("-t", "--threads", type=click.IntRange(min=1), multiple=True)
-@click.option("--seconds", default=0.8, show_default=True, help="The length of a measurement.")
+@click.option("--seconds", default=0.6, show_default=True, help="The length of a measurement.")
 @click.option("--export", is_flag=True, help="Export Rushlight's files again.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 @click.option(

@@ -139,6 +139,7 @@ def test_text_from_a_model_stays_text(shell):
         ("pair.pte named.npz y.npy -o named.npz", "also an input"),
         ("linear.pte x.npy -o linear.pte", "must end in .npz"),
         ("linear.pte x.npy -o absent/out.npz", "no folder absent"),
+        pytest.param(f"linear.pte x.npy -o {'a' * 300}.npz", "too long", id="long name"),
     ],
 )
 def test_mistakes_take_one_line_and_change_no_file(shell, arguments, cause):

@@ -1,6 +1,7 @@
 """The files that commands read inputs from and write results to."""
 
 import io
+import os
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -61,9 +62,9 @@ def check_destination(path: Path, suffix: str, sources: Iterable[Path]) -> None:
     """Refuse, before the work is done, a place that cannot or should not take its result."""
     if path.suffix.lower() != suffix:
         raise FileError(f"cannot write {path}: its name must end in {suffix}")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise FileError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_dir():
+    if os.path.isdir(path):
         raise FileError(f"cannot write {path}: it is a folder")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in sources):
+    if os.path.realpath(path) in map(os.path.realpath, sources):
         raise FileError(f"cannot write {path}: it is also an input")

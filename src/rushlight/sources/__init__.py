@@ -1,5 +1,6 @@
 """Where a model comes from: a `.pt2`, a Python function or Hugging Face. Needs torch."""
 
+import os
 from pathlib import Path
 
 from rushlight.errors import ExportError
@@ -18,7 +19,7 @@ def load_source(name: str) -> Source:
         return local.from_archive(path)
     if path.suffix == ".py":
         raise ExportError(f"name the function that builds the model, as in {name}:build")
-    if path.is_file():
+    if os.path.isfile(path):
         raise ExportError(
             f"{name} is not a .pt2 file; to export weights, write a function that loads them "
             "and returns (module, example_inputs), and give it as file.py:function"

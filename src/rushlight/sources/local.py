@@ -1,6 +1,7 @@
 """Models in the user's own files."""
 
 import importlib.util
+import os
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -59,7 +60,7 @@ def from_function(path: Path, name: str) -> Source:
 
 
 def _require_file(path: Path) -> None:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise FileError(f"cannot read {path}: there is no such file")
 
 
