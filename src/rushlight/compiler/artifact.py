@@ -28,7 +28,9 @@ class Slot(IntEnum):
     """Set by a kernel: the number of its own check that failed."""
     DETAIL = 9
     """This word and the next hold the numbers that a problem mentions."""
-    FIRST_FREE = 11
+    SEED = 11
+    """Starts random, and moves on each time that an operator draws random numbers."""
+    FIRST_FREE = 12
 
 
 class Port(NamedTuple):

@@ -33,6 +33,7 @@ class Range:
 class InputInfo:
     name: str
     shape: list[int | Extent] | None  # None for an input that is not a tensor
+    value: Extent | None = None  # for an integer input that may vary
 
 
 @dataclass
@@ -100,6 +101,7 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
 
 def _convert_object(record: Any, value: dict[str, Any], where: str) -> Any:
     fields = dataclasses.fields(record)
+    value = {item.name: None for item in fields if item.default is None} | value
     if missing := [item.name for item in fields if item.name not in value]:
         raise ValueError(f"{where} lacks {', '.join(missing)}")
     return record(

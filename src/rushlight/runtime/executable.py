@@ -55,6 +55,7 @@ class Executable:
         context[Slot.WEIGHTS] = address_of(self._weights)
         context[Slot.SCRATCH_BYTES] = entry.scratch_bytes
         context[Slot.THREADS] = self.threads
+        context[Slot.SEED] = int.from_bytes(os.urandom(7))
         context[Slot.POOL] = POOL.address
         context[Slot.PARALLEL] = support_library().address(PARALLEL)
         return context

@@ -4,6 +4,7 @@ A kernel takes (context, table, first task, end task, scratch). The table is con
 where each operand lies as a slot of the context and an offset.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot
 from rushlight.compiler.dtypes import INT64, UINT8
-from rushlight.compiler.ir.graph import Assign, Call, Guard, Method, Tensor
+from rushlight.compiler.ir.graph import Assign, Call, Guard, Jump, Label, Method, Tensor
 from rushlight.compiler.ir.index import minimum
 from rushlight.compiler.kernels.choice import Chooser, Launch
 from rushlight.compiler.kernels.evaluator import Evaluator
@@ -98,6 +99,7 @@ class _EntryWriter:
     def write(self) -> Entry:
         method = self._method
         arena_bytes = plan_arena(method)
+        labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._context[Slot.FAILURE] = 0
         for step in method.steps:
             for launch in self._emitter.chooser.launches(step):
@@ -110,6 +112,12 @@ class _EntryWriter:
                 (self._context[step.symbol.slot],) = self._evaluate(step.value)
             elif isinstance(step, Call):
                 self._call(step)
+            elif isinstance(step, Label):
+                self._function.place(labels[step])
+            elif isinstance(step, Jump):
+                (stays,) = self._evaluate(step.value)
+                with self._function.when(~stays):
+                    self._function.jump(labels[step.label])
         self._function.finish()
         return Entry(
             symbol=self._symbol,

@@ -194,6 +194,10 @@ class Effect:
     def operands(self) -> tuple[Tensor, ...]:
         return ()
 
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return ()
+
     def map(self, change: Callable[[Any], Any]) -> None:
         """Change the expressions that the step evaluates."""
 
@@ -238,9 +242,25 @@ class Transfer(Effect):
 
 @dataclass(eq=False)
 class Store(Transfer):
-    """Overwrite variables, all at once."""
+    """Overwrite variables, or a part of each from its corner on, all at once."""
 
     variables: tuple[Tensor, ...]
+    corners: tuple[Shape, ...]
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return self.variables
+
+
+class Label(Effect):
+    """A place to jump to."""
+
+
+@dataclass(eq=False)
+class Jump(Evaluation):
+    """Go to the label unless the value is true."""
+
+    label: Label
 
 
 @dataclass(eq=False)
@@ -249,6 +269,10 @@ class Call(Transfer):
 
     results: tuple[Tensor, ...]
     callback: Callback
+
+    @property
+    def written(self) -> tuple[Tensor, ...]:
+        return self.results
 
 
 @dataclass(eq=False)
@@ -286,7 +310,7 @@ class Method:
         numbers, number = {}, 0
         for step in self.steps:
             numbers[step] = number
-            number += isinstance(step, Effect) and not isinstance(step, Guard)
+            number += isinstance(step, Store | Label | Jump)
         return numbers
 
     def __str__(self) -> str:

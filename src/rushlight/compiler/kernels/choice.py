@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
+from rushlight.compiler.ir.expression import Expr
 from rushlight.compiler.ir.graph import (
     Formula,
     Routine,
+    Shape,
     Step,
     Store,
     Tensor,
     Update,
     axes_for,
-    private,
+    formula_over,
 )
 from rushlight.compiler.ir.index import Axis, Index, product
 from rushlight.compiler.kernels.attention import Attention
@@ -30,6 +32,13 @@ class Launch(NamedTuple):
     """When this is 0, the kernel must not run."""
 
 
+def _copying(value: Tensor, corner: Shape) -> Formula:
+    def point(*i: Index) -> tuple[Shape, Expr]:
+        return tuple(start + step for start, step in zip(corner, i, strict=True)), value[i]
+
+    return formula_over(value.shape, value.dtype, point)
+
+
 class Chooser:
     """Keeps one kernel for each distinct computation."""
 
@@ -39,8 +48,8 @@ class Chooser:
 
     def launches(self, step: Step) -> list[Launch]:
         if isinstance(step, Store):
-            pairs = zip(step.variables, step.tensors, strict=True)
-            found = [self._launch(variable, private(value).definition) for variable, value in pairs]
+            parts = zip(step.variables, step.tensors, step.corners, strict=True)
+            found = [self._launch(to, _copying(value, corner)) for to, value, corner in parts]
         else:
             found = [self._launch(step, step.definition)] if isinstance(step, Tensor) else []
         return [launch for launch in found if launch is not None and launch.elements != 0]

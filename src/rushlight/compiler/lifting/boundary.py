@@ -3,12 +3,13 @@
 from typing import Any
 
 from rushlight.compiler.artifact import Port, Problem
-from rushlight.compiler.dtypes import DType
+from rushlight.compiler.dtypes import INT64, DType
 from rushlight.compiler.ir.expression import Expr, as_expr
 from rushlight.compiler.ir.graph import Buffer, Method, Place, Shape, Tensor, compute, private
-from rushlight.compiler.ir.index import Index, Symbolic, dense_strides, lower, upper
+from rushlight.compiler.ir.index import Index, Symbol, Symbolic, dense_strides, lower, upper
 from rushlight.compiler.lifting.frame import element_type, outside
 from rushlight.compiler.lifting.sizes import Sizes
+from rushlight.compiler.operators.conditions import require
 from rushlight.formats import schema
 from rushlight.formats.metadata import Extent, Range
 
@@ -42,18 +43,29 @@ class Boundary:
             what = subject._replace(text=(f"{subject.text[0]} has size ", f" on axis {axis}"))
             if extent is None:
                 shape.append(self._sizes.define(given, 0, bound, what))
-                continue
-            if extent.symbol in self._named:
-                size = self._named[extent.symbol] * extent.scale + extent.offset
-                self._sizes.confirm(given, size, what)
             else:
-                limits = self._ranges[extent.symbol]
-                self._named[extent.symbol] = self._sizes.define(
-                    given, limits.minimum, limits.maximum, what, extent.scale, extent.offset
-                )
-            shape.append(self._named[extent.symbol] * extent.scale + extent.offset)
+                shape.append(self._declared_size(given, extent, what))
         port = self._port(name, tuple(shape), element_type(declared), tuple(size_slots))
         return outside(tuple(shape), element_type(declared), port.slot), port
+
+    def arriving_number(self, name: str, subject: Problem, extent: Extent) -> tuple[Index, Port]:
+        """An integer input that may vary."""
+        port = self._port(name, (), INT64, ())._replace(scalar=True)
+        given = self._sizes.assigned(outside((), INT64, port.slot)[()])
+        what = subject._replace(text=(f"{subject.text[0]} is ", ""))
+        return self._declared_size(given, extent, what), port
+
+    def _declared_size(self, given: Symbol, extent: Extent, what: Problem) -> Index:
+        if extent.symbol in self._named:
+            size = self._named[extent.symbol] * extent.scale + extent.offset
+            self._sizes.confirm(given, size, what)
+            return size
+        require(extent.symbol in self._ranges and extent.scale > 0, f"{extent} is not declared")
+        limits = self._ranges[extent.symbol]
+        self._named[extent.symbol] = self._sizes.define(
+            given, limits.minimum, limits.maximum, what, extent.scale, extent.offset
+        )
+        return self._named[extent.symbol] * extent.scale + extent.offset
 
     def leaving(self, name: str, value: Any, sent: list[Tensor], to_caller: bool = False) -> Any:
         """The port for a value, or a list of ports for a list. Its tensors are added to `sent`."""

@@ -1,6 +1,6 @@
 """What each of a plan's values holds as its instructions go by."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import dense_strides
+from rushlight.compiler.lifting.variables import ScalarVariable, Variable
 from rushlight.compiler.operators.conditions import Refusal, require
 from rushlight.compiler.operators.views import permute, reshape
 from rushlight.formats import schema
@@ -34,10 +35,10 @@ def element_type(declared: schema.Tensor) -> DType:
     return dtype
 
 
-def outside(shape: Shape, dtype: DType, slot: int, mutable: bool = False) -> Tensor:
+def outside(shape: Shape, dtype: DType, slot: int) -> Tensor:
     """Row-major elements at the address in `slot`."""
     place = Place(Buffer(slot), 0, dense_strides(shape))
-    return Tensor(shape, dtype, Given(mutable), row_major=True, place=place)
+    return Tensor(shape, dtype, Given(), row_major=True, place=place)
 
 
 def _location(declared: schema.Tensor) -> Location | None:
@@ -54,6 +55,16 @@ def _in_logical_order(stored: Tensor, declared: schema.Tensor) -> Tensor:
     return permute(stored, [declared.dim_order.index(dim) for dim in range(stored.rank)])
 
 
+class _Initial(NamedTuple):
+    """State, as it is when the method starts. Only the method's last step changes it."""
+
+    storage: Tensor
+    declared: schema.Tensor
+
+    def read(self) -> Tensor:
+        return _in_logical_order(self.storage, self.declared)
+
+
 class Frame:
     """Planned tensors are tracked by address: two at one address are views of each other, and one
     that is read before anything writes there is state."""
@@ -66,23 +77,40 @@ class Frame:
         stored: dict[Source, Tensor],
     ) -> None:
         self.declared = [value.val for value in plan.values]
+        self.variables: dict[int, Variable | ScalarVariable] = {}
         self._file = file
         self._method = method
         self._stored = stored
         self._written: dict[int, Any] = {}
-        self._memory: dict[Location, Tensor] = {}
+        self._memory: dict[Location, Tensor | Variable | _Initial] = {}
         self._unread: set[Location] = set()
-        self._states: dict[Location, tuple[Tensor, Tensor, schema.Tensor]] = {}
-        """The variable, its contents when the method starts, and its declaration."""
+        self._states: dict[Location, _Initial] = {}
 
     def write(self, number: int, value: Any) -> None:
+        if number in self.variables:
+            self.variables[number].write(value)
+        self.note_written(number, self.variables.get(number, value))
+
+    def note_written(self, number: int, value: Any) -> None:
         self._written[number] = value
         declared = self.declared[number]
         if isinstance(declared, schema.Tensor) and (location := _location(declared)):
             self._memory[location] = value
             self._unread.add(location)
 
+    def has_initial_value(self, number: int) -> bool:
+        declared = self.declared[number]
+        if not isinstance(declared, schema.Tensor):
+            return True
+        named = declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name
+        return bool(named or declared.data_buffer_idx)
+
+    def is_written(self, number: int) -> bool:
+        return number in self._written
+
     def read(self, number: int) -> Any:
+        if number in self.variables and number in self._written:
+            return self.variables[number].read()
         match declared := self.declared[number]:
             case schema.Tensor():
                 return self._read_tensor(number, declared)
@@ -118,13 +146,12 @@ class Frame:
     def is_blank(self, number: int, read_later: bool) -> bool:
         """Whether a value is a tensor that is still to be computed, and not a view or state."""
         declared = self.declared[number]
-        if not isinstance(declared, schema.Tensor) or number in self._written:
+        if self.has_initial_value(number) or number in self._written:
             return False
-        if declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name:
+        assert isinstance(declared, schema.Tensor)
+        if (location := _location(declared)) in self._states:
             return False
-        if declared.data_buffer_idx or (location := _location(declared)) in self._states:
-            return False
-        there = self._memory.get(location) if location else None
+        there = self._contents(location) if location and location in self._memory else None
         if there is None or there.most_bytes != byte_size(declared.scalar_type, declared.sizes):
             return True
         return read_later and location not in self._unread
@@ -136,10 +163,14 @@ class Frame:
         if location not in self._memory:
             self._memory[location] = self._state(location, declared)
         self._unread.discard(location)
-        there = self._memory[location]
+        there = self._contents(location)
         if there.dtype != element_type(declared):
             raise Refusal(f"a {there.dtype} tensor is read as {element_type(declared)}")
         return reshape(there, declared.sizes if own is None else own.shape)
+
+    def _contents(self, location: Location) -> Tensor:
+        there = self._memory[location]
+        return there if isinstance(there, Tensor) else there.read()
 
     def _source(self, declared: schema.Tensor) -> Source | None:
         span, key = self._file.tensor_span(declared), declared.external_key
@@ -168,23 +199,21 @@ class Frame:
             self._stored[source] = Tensor(shape, dtype, Stored(source), row_major=True)
         return self._stored[source]
 
-    def _state(self, location: Location, declared: schema.Tensor) -> Tensor:
-        slot, dtype = self._method.new_slot(), element_type(declared)
-        variable = outside(_in_memory_order(declared), dtype, slot, mutable=True)
+    def _state(self, location: Location, declared: schema.Tensor) -> _Initial:
+        slot = self._method.new_slot()
+        storage = outside(_in_memory_order(declared), element_type(declared), slot)
         name = declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name
-        state = State(name or None, slot, *location, variable.most_bytes, self._source(declared))
+        state = State(name or None, slot, *location, storage.most_bytes, self._source(declared))
         self._method.states.append(state)
-        contents = _in_logical_order(variable, declared)
-        self._states[location] = variable, contents, declared
-        return contents
+        return self._states.setdefault(location, _Initial(storage, declared))
 
     def write_back(self) -> Store:
         """The step that makes the changes to state last."""
-        values, variables = [], []
-        for location, (variable, initial, declared) in self._states.items():
+        values, storages = [], []
+        for location, initial in self._states.items():
             if self._memory[location] is not initial:
-                final = reshape(self._memory[location], initial.shape)
-                require(final.dtype == variable.dtype, "the type of a state changes")
-                values.append(private(permute(final, declared.dim_order)))
-                variables.append(variable)
-        return Store(tuple(values), tuple(variables))
+                final = reshape(self._contents(location), initial.declared.sizes)
+                require(final.dtype == initial.storage.dtype, "the type of a state changes")
+                values.append(private(permute(final, initial.declared.dim_order)))
+                storages.append(initial.storage)
+        return Store(tuple(values), tuple(storages), tuple((0,) * each.rank for each in values))

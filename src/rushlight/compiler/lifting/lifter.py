@@ -7,14 +7,31 @@ from functools import cache, cached_property
 from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
-from rushlight.compiler.dtypes import INT64
-from rushlight.compiler.ir.expression import Expr, Load
-from rushlight.compiler.ir.graph import Call, Method, Return, Step, Tensor, needed_by
-from rushlight.compiler.ir.index import Index, upper
+from rushlight.compiler.dtypes import BOOL, FLOAT64, INT64
+from rushlight.compiler.ir.expression import LEAST, Expr, Load, as_expr
+from rushlight.compiler.ir.graph import (
+    Assign,
+    Call,
+    Jump,
+    Label,
+    Method,
+    Return,
+    Step,
+    Tensor,
+    needed_by,
+)
+from rushlight.compiler.ir.index import Index, Symbol, upper
 from rushlight.compiler.ir.term import find
 from rushlight.compiler.lifting.boundary import Boundary
 from rushlight.compiler.lifting.frame import Frame, element_type
+from rushlight.compiler.lifting.instructions import (
+    STORE_ROW,
+    Instructions,
+    changes_first_argument,
+    refuse_missing_operators,
+)
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
+from rushlight.compiler.lifting.variables import ScalarVariable, Variable
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
     Refusal,
@@ -23,20 +40,20 @@ from rushlight.compiler.operators.conditions import (
     require_same_shape,
     site,
 )
+from rushlight.compiler.operators.reductions import truth
 from rushlight.compiler.operators.registry import Declared
+from rushlight.compiler.operators.scalars import item
 from rushlight.compiler.operators.views import converted
 from rushlight.errors import UnsupportedError
 from rushlight.formats import schema
-from rushlight.formats.metadata import MethodInfo
 from rushlight.formats.pte import ProgramFile
 
-_BUILT_IN_NAMESPACES = ("aten::", "dim_order_ops::", "executorch_prim::")
-_WITHOUT_RETURN_SLOT = ("executorch_prim::et_view.default",)
+_SCALAR_TYPES = {schema.Int: INT64, schema.Bool: BOOL, schema.Double: FLOAT64}
 
 
 def lift(file: ProgramFile) -> list[Method]:
     file.verify()
-    _refuse_missing_operators(file)
+    refuse_missing_operators(file)
     stored: dict[Source, Tensor] = {}
     return [_lift_method(file, plan, stored) for plan in file.program.execution_plan]
 
@@ -48,34 +65,6 @@ def _lift_method(
     while True:  # each attempt that fails fixes or narrows a symbol
         with suppress(Learned):
             return _Lifter(file, plan, knowledge, stored).lift()
-
-
-def _operator_name(plan: schema.ExecutionPlan, call: schema.KernelCall) -> str:
-    operator = plan.operators[call.op_index]
-    return f"{operator.name}.{operator.overload}" if operator.overload else operator.name
-
-
-def _place_in_model(info: MethodInfo, position: int) -> str:
-    if not info.modules:
-        return f"instruction {position}"
-    return info.modules[position] or "the top-level module"
-
-
-def _refuse_missing_operators(file: ProgramFile) -> None:
-    missing: dict[str, dict[str, None]] = {}
-    for plan in file.program.execution_plan:
-        info = file.metadata.methods.get(plan.name, MethodInfo())
-        for position, instruction in enumerate(plan.chains[0].instructions):
-            if isinstance(call := instruction.instr_args, schema.KernelCall):
-                name = _operator_name(plan, call)
-                if name.startswith(_BUILT_IN_NAMESPACES) and name not in OPERATORS:
-                    missing.setdefault(name, {})[_place_in_model(info, position)] = None
-    if missing:
-        uses = (
-            f"{name} (in {', '.join(list(places)[:3])}{', ...' * (len(places) > 3)})"
-            for name, places in missing.items()
-        )
-        raise UnsupportedError(f"{file.name} needs unsupported operators: {'; '.join(uses)}")
 
 
 _signature = cache(inspect.signature)
@@ -91,12 +80,13 @@ class _Lifter:
     ) -> None:
         self.origin = "the inputs"
         self._file, self._plan = file, plan
-        self._info = file.metadata.methods.get(plan.name, MethodInfo())
+        self._code, self._knowledge = Instructions(file, plan), knowledge
+        self._info = self._code.info
         self._method = Method(plan.name, [], Slot.FIRST_FREE)
         self._sizes = Sizes(self._method, knowledge)
         self._frame = Frame(file, plan, self._method, stored)
         self._boundary = Boundary(self._method, self._sizes, self._info.symbols)
-        self._instructions = [each.instr_args for each in plan.chains[0].instructions]
+        self._labels = {destination: Label() for destination in self._code.jumps.values()}
         self._listed: set[Step] = set()
         self._mutated: set[int] = set()
         self.guard, self.unify = self._sizes.guard, self._sizes.unify
@@ -106,8 +96,12 @@ class _Lifter:
         try:
             require(len(self._plan.chains) == 1, "a method must have one chain of instructions")
             inputs = tuple(self._input(*each) for each in enumerate(self._plan.inputs))
-            for position, instruction in enumerate(self._instructions):
+            for number in sorted(self._code.reassigned):
+                self._make_variable(number)
+            for position, instruction in enumerate(self._code.calls):
+                self._arrive(position)
                 self._run(position, instruction)
+            self._arrive(len(self._code.calls))
             self.origin = "the results"
             self._finish(inputs)
         except Refusal as refusal:
@@ -126,16 +120,51 @@ class _Lifter:
 
     def size(self, value: Expr, least: int, greatest: int) -> Index:
         self._add(*(load.tensor for load in find(Load, value)))
-        what = Problem(self.origin, ("a value is ", ""))
-        return self._sizes.define(self._sizes.assigned(value), least, greatest, what)
+        return self._sizes.of_value(value, least, greatest)
+
+    def seed(self) -> Expr:
+        counter = Symbol(int(Slot.SEED), -LARGEST - 1, LARGEST)
+        self._add(Assign(as_expr(counter + 1), counter))
+        return as_expr(self._sizes.assigned(counter))
+
+    def _make_variable(self, number: int) -> None:
+        frame, declared = self._frame, self._frame.declared[number]
+        starts_set = frame.has_initial_value(number) or frame.is_written(number)
+        initial = frame.read(number) if starts_set else None
+        varying = self._knowledge.varying.setdefault(number, set())
+        if isinstance(declared, schema.Tensor):
+            bounds, dtype = tuple(declared.sizes), element_type(declared)
+            frame.variables[number] = Variable(bounds, dtype, varying, self._sizes, self._add)
+        else:
+            require(type(declared) in _SCALAR_TYPES, "only tensors and numbers can be reassigned")
+            dtype = _SCALAR_TYPES[type(declared)]
+            cell = Variable((), dtype, varying, self._sizes, self._add)
+            frame.variables[number] = ScalarVariable(cell, dtype, self._sizes)
+        if starts_set:
+            frame.write(number, initial)
+
+    def _arrive(self, position: int) -> None:
+        if position in self._labels:
+            self._add(self._labels[position])
+        if position in self._labels or position - 1 in self._code.jumps:
+            self._sizes.start_block(self._code.controlled[position])
+
+    def _jump(self, condition: Any, destination: int) -> None:
+        if isinstance(condition, Tensor):
+            condition = item(truth(LEAST, condition))
+        self._add(Jump(as_expr(condition, BOOL), self._labels[destination]))
 
     def _input(self, position: int, number: int) -> Port:
         described = self._info.inputs[position] if self._info.inputs else None
         name = described.name if described else f"input_{position}"
         declared = self._frame.declared[number]
+        subject = Problem("", (f"input {name!r}",), blames_input=True)
+        if isinstance(declared, schema.Int) and described and described.value:
+            size, port = self._boundary.arriving_number(name, subject, described.value)
+            self._frame.write(number, size)
+            return port
         if not isinstance(declared, schema.Tensor):
             return Port(name, None, value=self._frame.read(number))
-        subject = Problem("", (f"input {name!r}",), blames_input=True)
         extents = described.shape if described else None
         tensor, port = self._boundary.arriving(name, declared, subject, extents)
         self._frame.write(number, tensor)
@@ -164,12 +193,12 @@ class _Lifter:
         )
 
     def _run(self, position: int, instruction: schema.InstructionArguments) -> None:
-        place = _place_in_model(self._info, position)
+        place = self._code.place(position)
         match instruction:
-            case schema.KernelCall(_, args):
-                name = _operator_name(self._plan, instruction)
+            case schema.KernelCall():
+                name = self._code.name(instruction)
                 self.origin = f"{name} in {place}"
-                self._kernel(name, args)
+                self._kernel(name, *self._code.split(instruction))
             case schema.DelegateCall(number, args):
                 delegate = self._plan.delegates[number]
                 self.origin = f"the delegate {delegate.id!r} in {place}"
@@ -177,35 +206,32 @@ class _Lifter:
             case schema.MoveCall(source, target):
                 self.origin = place
                 self._frame.write(target, self._frame.read(source))
-            case schema.JumpFalseCall():
+            case schema.JumpFalseCall(condition, destination):
                 self.origin = place
-                raise Refusal("branches and loops are not supported")
+                self._jump(self._frame.read(condition), destination)
 
-    def _split(self, name: str, args: list[int]) -> tuple[list[int], list[int]]:
-        """The values that a call reads, and those that it writes."""
-        require(len(args) >= 2, "it has too few arguments")
-        *others, last = args
-        returned = self._frame.declared[last]
-        if isinstance(returned, schema.TensorList):
-            outs = returned.items
-            listed = isinstance(self._frame.declared[others[-1]], schema.TensorList)
-            return others[: len(others) - (1 if listed else len(outs))], outs
-        in_place = name.split(".")[0].endswith("_")
-        if in_place or name in _WITHOUT_RETURN_SLOT or not isinstance(returned, schema.Tensor):
-            self._mutated.update(args[:1] if in_place else ())
-            return others, args[:1] if in_place else [last]
-        return others[:-1], others[-1:]
-
-    def _kernel(self, name: str, args: list[int]) -> None:
-        read, written = self._split(name, args)
+    def _kernel(self, name: str, read: list[int], written: list[int]) -> None:
+        if changes_first_argument(name):
+            self._mutated.update(written)
+        if name == STORE_ROW:
+            return self._store_row(written, [self._frame.read(n) for n in read])
         if name not in OPERATORS:
             return self._call_out(Callback(name, self.origin, (), ()), read, written)
+        if name == "aten::copy_" and read[1:] and read[0] in self._frame.variables:
+            read = [read[1], *read[1:]]  # a loop's carry has no contents yet, and may change shape
         results = self._evaluate(OPERATORS[name], [self._frame.read(n) for n in read], written)
         require(len(results) == len(written), f"it has {len(results)} results, not {len(written)}")
         for number, result in zip(written, results, strict=True):
             if result is not None:
                 self._frame.write(number, self._conformed(result, self._frame.declared[number]))
         return None
+
+    def _store_row(self, written: list[int], arguments: list[Any]) -> None:
+        variable = self._frame.variables.get(written[0]) if written else None
+        if not isinstance(variable, Variable) or len(arguments) != 2:
+            raise Refusal("it takes a tensor that a loop fills, a row and its position")
+        variable.write_row(*arguments)
+        self._frame.note_written(written[0], variable)
 
     def _evaluate(
         self, function: Callable[..., Any], arguments: list[Any], written: list[int]
@@ -230,6 +256,7 @@ class _Lifter:
         if not isinstance(declared, schema.Tensor):
             if isinstance(result, Expr) and result.dtype == INT64:
                 return self.size(result, -LARGEST - 1, LARGEST)
+            self._add(*(load.tensor for load in find(Load, result)))
             return result
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")
@@ -260,12 +287,12 @@ class _Lifter:
 
     @cached_property
     def _last_reads(self) -> dict[object, int]:
-        uses = [getattr(each, "args", []) for each in self._instructions] + [self._plan.outputs]
+        uses = [getattr(each, "args", []) for each in self._code.calls] + [self._plan.outputs]
         return {
-            self._frame.address(item): position
+            self._frame.address(member): position
             for position, numbers in enumerate(uses)
             for number in numbers
-            for item in self._frame.members(number)
+            for member in self._frame.members(number)
         }
 
     def _call_out(self, callback: Callback, read: Sequence[int], written: Sequence[int]) -> None:

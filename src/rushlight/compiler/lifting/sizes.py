@@ -12,6 +12,7 @@ from rushlight.compiler.ir.expression import Const, Expr, as_expr
 from rushlight.compiler.ir.graph import Assign, Guard, Method, Shape
 from rushlight.compiler.ir.index import Index, Symbol, lower, terms_of, upper
 from rushlight.compiler.ir.term import free, substitute
+from rushlight.compiler.operators.conditions import site
 
 LARGEST = (1 << 63) - 1
 
@@ -26,6 +27,8 @@ class Knowledge:
 
     equal_to: dict[int, Index] = field(default_factory=dict)
     at_most: dict[int, int] = field(default_factory=dict)
+    varying: dict[int, set[int]] = field(default_factory=dict)
+    """By the number of a reassigned value, the axes whose size it changes."""
 
 
 class Sizes:
@@ -33,6 +36,23 @@ class Sizes:
         self._method = method
         self._knowledge = knowledge
         self._current: dict[int, Index] = {}
+        self.block = 0
+        """Counts the stretches of code between jumps and their destinations."""
+        self._first_open = 0
+
+    def start_block(self, conditional: bool) -> None:
+        """What a branch requires says nothing about the sizes from before it."""
+        self.block += 1
+        self._first_open = self._method.slots if conditional else 0
+
+    def forget(self) -> None:
+        """Drop what is known by slot, when the next attempt will hand out slots differently."""
+        self._knowledge.equal_to.clear()
+        self._knowledge.at_most.clear()
+
+    def of_value(self, value: Expr, least: int, greatest: int) -> Index:
+        what = Problem(site.get().origin, ("a value is ", ""))
+        return self.define(self.assigned(value), least, greatest, what)
 
     def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None:
         if not (isinstance(condition, Const) and condition.value):
@@ -108,6 +128,8 @@ class Sizes:
         if not symbols or any(each.slot not in self._current for each in symbols):
             return None
         symbol = max(symbols, key=lambda each: each.slot)
+        if symbol.slot < self._first_open:
+            return None
         factor = terms_of(size).get((symbol,), 0)
         rest = size - symbol * factor
         return None if symbol in free(rest) else (symbol, factor, rest)

@@ -28,6 +28,8 @@ class Site(Protocol):
 
     def size(self, value: Expr, least: int, greatest: int) -> Index: ...
 
+    def seed(self) -> Expr: ...
+
     def unify(self, left: Index, right: Index) -> None:
         """If one side is a size that nothing has fixed yet, lift again with it fixed."""
 
@@ -38,6 +40,11 @@ site: ContextVar[Site] = ContextVar("site")
 def counted(count: Expr, greatest: int) -> Index:
     """A size that depends on data: the value of an int64 expression with no axes."""
     return site.get().size(count, 0, greatest)
+
+
+def fresh_seed() -> Expr:
+    """An int64 that differs each time the operator runs, to hash with an element's position."""
+    return site.get().seed()
 
 
 def require(condition: bool | Expr, need: str, *details: Index) -> None:

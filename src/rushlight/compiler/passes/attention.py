@@ -87,7 +87,9 @@ class _Match:
         products = [
             load
             for load in find(Load, score)
-            if self._is_open(load.tensor) and _as_product(load.tensor) is not None and key in load.free
+            if self._is_open(load.tensor)
+            and _as_product(load.tensor) is not None
+            and key in load.free
         ]
         if len(products) != 1:
             return None

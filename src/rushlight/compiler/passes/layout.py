@@ -8,7 +8,6 @@ from rushlight.compiler.ir.expression import DOT, Load, Reduce
 from rushlight.compiler.ir.graph import (
     Assembly,
     Buffer,
-    Call,
     Formula,
     Method,
     Place,
@@ -84,9 +83,9 @@ class _Placement:
         for step in reversed(self._method.steps):
             if isinstance(step, Tensor):
                 self._place(step)
-            elif isinstance(step, Call):
-                for result in step.results:
-                    self._place(result)
+            else:
+                for written in step.written:
+                    self._place(written)
 
     def _place(self, tensor: Tensor) -> None:
         definition = tensor.definition

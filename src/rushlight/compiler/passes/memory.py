@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rushlight.compiler.artifact import ALIGNMENT, Slot
-from rushlight.compiler.ir.graph import Buffer, Call, Method, Step, Tensor
+from rushlight.compiler.ir.graph import Buffer, Jump, Label, Method, Step, Store, Tensor
 
 
 def aligned(size: int) -> int:
@@ -16,10 +16,7 @@ def _buffers(tensors: Iterable[Tensor]) -> list[Buffer]:
 
 
 def _touched(step: Step) -> list[Buffer]:
-    written = (
-        (step,) if isinstance(step, Tensor) else step.results if isinstance(step, Call) else ()
-    )
-    return _buffers((*step.operands, *written))
+    return _buffers((*step.operands, *((step,) if isinstance(step, Tensor) else step.written)))
 
 
 def weights_of(method: Method) -> list[Buffer]:
@@ -35,21 +32,40 @@ def plan_weights(methods: list[Method]) -> int:
     return end
 
 
-def plan_arena(method: Method) -> int:
-    """Each buffer takes the lowest gap that is free, which keeps the same lines in the cache."""
+def _lifetimes(method: Method) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+    """The first and the last step at which each buffer of the arena must hold its contents."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
+    labels: dict[Step, int] = {}
+    loops = []
     for position, step in enumerate(method.steps):
         for buffer in _touched(step):
             if buffer.slot == Slot.ARENA:
                 first.setdefault(buffer, position)
                 last[buffer] = position
+        if isinstance(step, Label):
+            labels[step] = position
+        elif isinstance(step, Jump) and step.label in labels:
+            loops.append((labels[step.label], position))
+    stores = (step for step in method.steps if isinstance(step, Store))
+    variables = set(_buffers(variable for store in stores for variable in store.variables))
+    for start, end in loops:  # inner loops end first
+        for buffer in first:
+            carried = first[buffer] < start or (buffer in variables and first[buffer] <= end)
+            if carried and last[buffer] >= start:
+                first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
+    return first, last
+
+
+def plan_arena(method: Method) -> int:
+    """Each buffer takes the lowest gap that is free, which keeps the same lines in the cache."""
+    first, last = _lifetimes(method)
     starting = defaultdict(list)
     for buffer, position in first.items():
         starting[position].append(buffer)
     live: list[Buffer] = []
     size = 0
-    for position, buffers in starting.items():
+    for position, buffers in sorted(starting.items()):
         live = [buffer for buffer in live if last[buffer] >= position]
         for buffer in buffers:
             buffer.offset = 0
