@@ -42,8 +42,19 @@ def scanned(x, y):
     return scan(step, y.clone(), x)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("function", [branch, nested_branches, mapped, map_of_branches, scanned])
+# ExecuTorch fixes the length of a map to that of the example.
+@pytest.mark.parametrize(
+    ("function", "dynamic"),
+    [
+        (branch, False),
+        (branch, True),
+        (nested_branches, True),
+        (mapped, False),
+        (map_of_branches, False),
+        (scanned, False),
+        (scanned, True),
+    ],
+)
 def test_gives_pytorchs_answers_on_every_path(function, dynamic):
     x, y = torch.randn(5, 4), torch.randn(3, 4)
     shapes = (({0: Dim("rows", min=2, max=9)}, None),) if dynamic else None

@@ -340,6 +340,9 @@ def unflatten(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The indices of a row-major position that lies within `shape`."""
     if 0 in shape or not shape:
         return (0,) * len(shape)
-    outer = [position // stride for stride in dense_strides(shape)]
-    inner = (outer[dim] - outer[dim - 1] * shape[dim] for dim in range(1, len(shape)))
-    return tuple(0 if size == 1 else i for i, size in zip((outer[0], *inner), shape, strict=True))
+    indices = []
+    for size in reversed(shape[1:]):
+        outer = position // size
+        indices.append(position - outer * size)
+        position = outer
+    return (0 if shape[0] == 1 else position, *reversed(indices))

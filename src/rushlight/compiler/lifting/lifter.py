@@ -32,6 +32,7 @@ from rushlight.compiler.lifting.instructions import (
 )
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
 from rushlight.compiler.lifting.variables import ScalarVariable, Variable
+from rushlight.compiler.lifting.xnnpack.delegate import open_delegate
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
     Refusal,
@@ -43,9 +44,9 @@ from rushlight.compiler.operators.conditions import (
 from rushlight.compiler.operators.reductions import truth
 from rushlight.compiler.operators.registry import Declared
 from rushlight.compiler.operators.scalars import item
-from rushlight.compiler.operators.views import converted
+from rushlight.compiler.operators.views import converted, narrow
 from rushlight.errors import UnsupportedError
-from rushlight.formats import schema
+from rushlight.formats import schema, xnnpack
 from rushlight.formats.pte import ProgramFile
 
 _SCALAR_TYPES = {schema.Int: INT64, schema.Bool: BOOL, schema.Double: FLOAT64}
@@ -265,11 +266,19 @@ class _Lifter:
             if upper(size) > bound:
                 self._sizes.limit(size, bound)
                 require_at_most(size, bound, "a size of {} is over the program's bound of {}")
+        # A size worked out to be at most 1, as by `x[:, :1]`, must broadcast like a fixed 1.
+        for dim, size in enumerate(result.shape):
+            if declared.sizes[dim] == 1 and not isinstance(size, int | Symbol):
+                result = narrow(result, dim, 0, 1)
         result = converted(result, element_type(declared))
         self._add(result)
         return result
 
     def _delegate(self, delegate: schema.BackendDelegate, args: list[int], position: int) -> None:
+        if delegate.id == xnnpack.BACKEND_ID:
+            for number, result in open_delegate(self._file, delegate, args, self._frame).items():
+                self._frame.write(number, self._conformed(result, self._frame.declared[number]))
+            return
         # Nothing marks where the inputs end, but the results come last and are still blank.
         count = max(len(args) - 1, 0)
         while count and self._frame.is_blank(

@@ -14,7 +14,7 @@ from rushlight.compiler.ir.expression import (
     reduce,
     where,
 )
-from rushlight.compiler.ir.graph import Method, Tensor
+from rushlight.compiler.ir.graph import Method, Step, Tensor
 from rushlight.compiler.ir.index import Axis, Index, upper
 from rushlight.compiler.ir.term import Term, find, replace, rewrite, substitute
 from rushlight.compiler.operators.normalization import softmax_element
@@ -40,7 +40,7 @@ def _as_product(tensor: Tensor) -> Reduce | None:
 
 
 class _Match:
-    def __init__(self, regions: dict, region: int) -> None:
+    def __init__(self, regions: dict[Step, int], region: int) -> None:
         self._regions, self._region = regions, region
 
     def _is_open(self, tensor: Tensor) -> bool:

@@ -16,8 +16,8 @@ from rushlight.compiler.ir.expression import (
     cost,
 )
 from rushlight.compiler.ir.graph import Formula, Method, Step, Tensor
-from rushlight.compiler.ir.index import Axis, Index, flatten, product, stride_along, upper
-from rushlight.compiler.ir.term import Term, find, free, rewrite, substitute, walk
+from rushlight.compiler.ir.index import Axis, flatten, product, stride_along, unflatten, upper
+from rushlight.compiler.ir.term import Term, find, rewrite, substitute, walk
 
 # Keeps expressions shallow, and the time to compile them in proportion to the model.
 _MOST_PARTS = 96
@@ -130,19 +130,18 @@ def fuse_epilogues(method: Method) -> None:
 def _fused(source: Tensor, producer: Formula, consumer: Formula, load: Load) -> Formula | None:
     """The consumer over the producer's axes, if its load reads each element exactly once."""
     read, written = flatten(load.indices, source.shape), flatten(producer.index, source.shape)
-    inverse: dict[Axis, Index] = {}
-    stride: Index = 1
     strides = {axis: stride_along(read, axis) for axis in consumer.axes}
-    while len(inverse) < len(strides):
-        axis = next((a for a, each in strides.items() if each == stride and a not in inverse), None)
+    order: list[Axis] = []
+    while len(order) < len(strides):
+        stride = product(axis.extent for axis in order)
+        axis = next((a for a, each in strides.items() if each == stride and a not in order), None)
         if axis is None:
             return None
-        inverse[axis] = written // stride
-        stride = stride * axis.extent
-        if len(inverse) < len(strides):
-            inverse[axis] -= written // stride * axis.extent
-    if stride != source.count or free(substitute(read, dict.fromkeys(inverse, 0))):
+        order.insert(0, axis)
+    extents = [axis.extent for axis in order]
+    if product(extents) != source.count or read != flatten(order, extents):
         return None
+    inverse = dict(zip(order, unflatten(written, extents), strict=True))
     moved = consumer.map(lambda each: substitute(each, inverse))
     body = term.replace(moved.body, substitute(load, inverse), cast(producer.body, load.dtype))
     return replace(producer, index=moved.index, body=body)

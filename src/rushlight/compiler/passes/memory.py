@@ -32,7 +32,7 @@ def plan_weights(methods: list[Method]) -> int:
     return end
 
 
-def _lifetimes(method: Method) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
+def lifetimes(method: Method) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
     """The first and the last step at which each buffer of the arena must hold its contents."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
@@ -59,7 +59,7 @@ def _lifetimes(method: Method) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
 
 def plan_arena(method: Method) -> int:
     """Each buffer takes the lowest gap that is free, which keeps the same lines in the cache."""
-    first, last = _lifetimes(method)
+    first, last = lifetimes(method)
     starting = defaultdict(list)
     for buffer, position in first.items():
         starting[position].append(buffer)

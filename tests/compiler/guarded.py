@@ -1,0 +1,91 @@
+"""Runs a program with an unreadable page against every buffer, so a stray access is a crash."""
+
+import ctypes
+import math
+import mmap
+from unittest.mock import patch
+
+import numpy as np
+
+from rushlight.compiler import pipeline
+from rushlight.compiler.artifact import Slot
+from rushlight.compiler.emit import entries
+from rushlight.compiler.passes import memory
+from rushlight.formats.pte import ProgramFile
+from rushlight.formats.scalar_types import dtype_named
+from rushlight.runtime.callbacks import current_shape
+from rushlight.runtime.native import Library, address_of
+
+_libc = ctypes.CDLL(None)
+
+
+class Guarded:
+    """`at_end` says which end of each buffer touches the guard."""
+
+    def __init__(self, program, target, at_end):
+        self._at_end, self._maps = at_end, []
+        file = ProgramFile(program, "guarded")
+        with (
+            patch.object(entries, "plan_arena", self._plan_arena),
+            patch.object(pipeline, "plan_weights", self._plan_weights),
+        ):
+            artifact = pipeline.compile_program(file, target)
+        self._entry = artifact.methods["forward"]
+        self._library = Library(artifact.objects, [self._entry.symbol, artifact.prepare.symbol])
+        context = self._context(artifact.prepare)
+        for slot, source in artifact.sources.items():
+            stored = np.frombuffer(file.data, np.uint8, source.size, source.offset)
+            context[slot] = address_of(self._copy(stored))
+        self._run(artifact.prepare, context)
+
+    def _allocate(self, size):
+        room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        pages = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+        pages[:] = 0xFF  # NaN, so that reading what nothing wrote shows
+        self._maps.append(pages)
+        for offset in (0, mmap.PAGESIZE + room):
+            guard = ctypes.c_void_p(address_of(pages) + offset)
+            assert _libc.mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        start = mmap.PAGESIZE + (room - size) * self._at_end
+        return pages[start : start + size]
+
+    def _copy(self, array):
+        copy = self._allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    def _plan_weights(self, methods):
+        for buffer in {each for method in methods for each in memory.weights_of(method)}:
+            buffer.slot, buffer.offset = Slot.WEIGHTS, address_of(self._allocate(buffer.size))
+        return 0
+
+    def _plan_arena(self, method):
+        for buffer in memory.lifetimes(method)[0]:
+            buffer.offset = address_of(self._allocate(buffer.size))
+        return 0
+
+    def _context(self, entry):
+        context = np.zeros(entry.slots, np.int64)  # so offsets are addresses
+        context[Slot.SCRATCH] = address_of(self._allocate(entry.scratch_bytes))
+        return context
+
+    def _run(self, entry, context):
+        status = self._library.function(entry.symbol, 1)(address_of(context))
+        assert status == 0, entry.problems[status - 1]
+
+    def __call__(self, inputs, result_shapes):
+        """Buffers that the caller owns get exactly the sizes of this call."""
+        signature, context = self._entry.signature, self._context(self._entry)
+        for port, array in zip(signature.inputs, inputs, strict=True):
+            context[port.slot] = address_of(self._copy(array))
+            for slot, size in zip(port.size_slots, array.shape, strict=True):
+                if slot is not None:
+                    context[slot] = size
+        results = []
+        for port, shape in zip(signature.outputs, result_shapes, strict=True):
+            dtype = dtype_named(port.dtype)
+            results.append(self._allocate(math.prod(shape) * dtype.itemsize).view(dtype))
+            context[port.slot] = address_of(results[-1])
+        self._run(self._entry, context)
+        ports = zip(results, signature.outputs, strict=True)
+        return [result.reshape(current_shape(port, context)).copy() for result, port in ports]
