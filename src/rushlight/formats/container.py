@@ -10,6 +10,7 @@ from rushlight.formats.cord import BytesLike, Cord
 from rushlight.formats.named_data import DataPayload
 from rushlight.formats.schema import DataSegment
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 PROGRAM_IDENTIFIER = b"ET12"
@@ -69,8 +70,8 @@ def item_at(items: list[T], index: int, name: str, what: str) -> T:
     return items[index]
 
 
-def by_key(pairs: Iterable[tuple[str, T]], name: str) -> dict[str, T]:
-    found: dict[str, T] = {}
+def by_key(pairs: Iterable[tuple[K, T]], name: str) -> dict[K, T]:
+    found: dict[K, T] = {}
     for key, value in pairs:
         if key in found:
             raise FormatError(f"{name} is damaged: it has two entries named {key!r}")

@@ -79,14 +79,17 @@ class DataFile:
                 )
 
     def tensor_span(self, key: str, needed: TensorLayout) -> Span:
-        """The bytes of a program's external tensor, whose layout must be the stored one."""
+        """The bytes of a program's external tensor, whose layout must be the stored one.
+
+        Delegates store their tensors as plain bytes, which only need to be enough.
+        """
         if key not in self.entries:
             raise FormatError(f"{self.name} has no tensor {key!r}")
         span, layout = self.entries[key]
-        if layout != needed:
+        if layout != needed and (layout is not None or span.size < needed.nbytes):
             raise FormatError(
-                f"{self.name} does not fit the program: {key!r} is {layout or 'not a tensor'}, "
-                f"and the program needs {needed}"
+                f"{self.name} does not fit the program: {key!r} is "
+                f"{layout or f'{span.size:,} bytes'}, and the program needs {needed}"
             )
         return Span(span.offset, needed.nbytes)
 

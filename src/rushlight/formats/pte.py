@@ -111,7 +111,7 @@ class ProgramFile:
             room = self._room(program.constant_segment, index, "a constant")
         else:
             buffer = item_at(program.constant_buffer, index, self.name, "an inline constant")
-            room = self._inline(buffer.storage)
+            room = self.span_of(buffer.storage)
         size = byte_size(tensor.scalar_type, tensor.sizes)
         if not 0 <= size <= room.size:
             raise FormatError(
@@ -124,7 +124,7 @@ class ProgramFile:
         index, what = delegate.processed.index, f"the payload for {delegate.id!r}"
         if delegate.processed.location == schema.DataLocation.SEGMENT:
             return self._segment(index, what)
-        return self._inline(
+        return self.span_of(
             item_at(self.program.backend_delegate_data, index, self.name, what).data
         )
 
@@ -137,7 +137,7 @@ class ProgramFile:
         offset = item_at(group.offsets, index, self.name, f"the offset of {what}")
         return Span(segment.offset + offset, segment.size - offset)
 
-    def _inline(self, blob: bytes | memoryview) -> Span:
+    def span_of(self, blob: bytes | memoryview) -> Span:
         """Where a blob lies, which the reader gives as a view of the file."""
         return Span(_address(blob) - _address(self.data) if blob else 0, len(blob))
 

@@ -49,6 +49,7 @@ Int32 = Annotated[int, Width("i")]
 UInt32 = Annotated[int, Width("I")]
 Int64 = Annotated[int, Width("q")]
 UInt64 = Annotated[int, Width("Q")]
+Float32 = Annotated[float, Width("f")]
 Float64 = Annotated[float, Width("d")]
 Blob = Annotated[bytes | memoryview, Kind.BLOB]
 

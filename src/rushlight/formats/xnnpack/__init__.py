@@ -1,0 +1,3 @@
+"""The payload of an XNNPACK delegate: a graph of nodes over numbered values."""
+
+BACKEND_ID = "XnnpackBackend"
