@@ -54,8 +54,9 @@ class Method:
         self.multiply_adds, self.weight_bytes = entry.multiply_adds, entry.weight_bytes
         self.kernels = entry.kernels
         self._context = context = executable.new_context(entry)
-        self._storage = [state.storage(name, each) for each in entry.states]
-        for each, storage in zip(entry.states, self._storage, strict=True):
+        self.state = {(s.memory_id, s.offset): state.storage(name, s) for s in entry.states}
+        """The live bytes of each state, by its memory id and offset in the file's plan."""
+        for each, storage in zip(entry.states, self.state.values(), strict=True):
             context[each.slot] = address_of(storage)
         payloads = executable.payloads
         callbacks = [
@@ -85,16 +86,19 @@ class Method:
             raise FormatError(f"the structure of the results of {self.name!r} is damaged")
         return tree, min(len(signature.mutations), count - tree.leaves)
 
-    def state(self) -> dict[str, np.ndarray]:
-        """The bytes of each named state, live."""
-        pairs = zip(self._entry.states, self._storage, strict=True)
-        return {each.name: storage for each, storage in pairs if each.name}
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         results = self._run(args) if self._direct and not kwargs else None
         if results is None:
-            results = self.execute(self._parameters.flatten(args, kwargs))[self._hidden :]
-        return results[0] if self._tree is LEAF else self._tree.build(iter(results))
+            results = self.execute(self.flatten(args, kwargs))
+        return results[self._hidden] if self._tree is LEAF else self.structure(results)
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """The inputs of `execute`, from the module's arguments."""
+        return self._parameters.flatten(args, kwargs)
+
+    def structure(self, results: list[Any]) -> Any:
+        """What the module returned, from the results of `execute`."""
+        return self._tree.build(iter(results[self._hidden :]))
 
     def execute(self, inputs: Sequence[Any]) -> list[Any]:
         ports, mutations = self.signature.inputs, self.signature.mutations
