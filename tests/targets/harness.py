@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from oracle import assert_matches, exported
 from torch.utils._pytree import tree_leaves
 
-from oracle import assert_matches, exported
 from rushlight.compiler.artifact import ALIGNMENT, Slot
 from rushlight.compiler.emit.objects import new_module, object_code
 from rushlight.compiler.emit.pool import add_pool

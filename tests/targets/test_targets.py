@@ -5,17 +5,17 @@ from functools import cache
 
 import pytest
 import torch
+from oracle import assert_matches, exported
+from targets.harness import check_on, run_on
+from targets.machines import Bochs, Native, Qemu, tool
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from oracle import assert_matches, exported
 from rushlight.compiler.pipeline import compile_program
 from rushlight.compiler.target import TARGETS, host_target
 from rushlight.errors import ExecutionError
 from rushlight.formats.pte import ProgramFile
-from targets.harness import check_on, run_on
-from targets.machines import Bochs, Native, Qemu, tool
 
 HOST = host_target()
 ARM = Native() if HOST.architecture == "aarch64" else Qemu("cortex-a53")

@@ -18,13 +18,29 @@ FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
+COMPLEX64 = np.dtype(np.complex64)
+COMPLEX128 = np.dtype(np.complex128)
 
 HALVES = frozenset({FLOAT16, BFLOAT16})
 FLOATS = HALVES | {FLOAT32, FLOAT64}
+COMPLEXES = frozenset({COMPLEX64, COMPLEX128})
 
 
 def is_float(dtype: DType) -> bool:
     return dtype in FLOATS
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype in COMPLEXES
+
+
+def real_type(dtype: DType) -> DType:
+    """The type of a complex number's parts. Any other type is its own."""
+    return FLOAT32 if dtype == COMPLEX64 else FLOAT64 if dtype == COMPLEX128 else dtype
+
+
+def complex_type(dtype: DType) -> DType:
+    return COMPLEX128 if real_type(dtype) == FLOAT64 else COMPLEX64
 
 
 def is_signed(dtype: DType) -> bool:
@@ -45,7 +61,9 @@ def extremes(dtype: DType) -> tuple[float, float]:
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
-def converted(number: float, dtype: DType) -> np.ndarray:
+def converted(number: complex, dtype: DType) -> np.ndarray:
     """A Python number in `dtype`. Integers wrap and floats overflow to infinity, as in C."""
+    if isinstance(number, complex) and not is_complex(dtype) and dtype != BOOL:
+        number = number.real
     with np.errstate(all="ignore"):
         return np.array(number).astype(dtype)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from rushlight.compiler.ir.graph import Tensor
 
 Operand: TypeAlias = "Expr | float | Symbolic"
+_NUMBERS: tuple[type, ...] = (int, float, complex, Symbolic)
 
 
 def _binary(function: Callable[..., Value], dtype: DType | None = None) -> Callable[..., "Expr"]:
@@ -229,7 +230,7 @@ def _unified(operands: Sequence[Any]) -> list[Any]:
     """Numbers and indices take the type of the first expression; anything else passes as it is."""
     dtype = next((each.dtype for each in operands if isinstance(each, Expr)), INT64)
     return [
-        as_expr(each, dtype) if isinstance(each, int | float | Symbolic) else each
+        as_expr(each, dtype) if isinstance(each, _NUMBERS) else each
         for each in operands
     ]
 

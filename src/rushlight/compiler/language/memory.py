@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8, DType
+from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8, DType, real_type
 from rushlight.compiler.language.values import Operand, Value, llvm_constant, llvm_type
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ class Pointer:
         self.llvm = llvm
         self.dtype = dtype
         self._stored = UINT8 if dtype == BOOL else dtype
+        self._alignment = real_type(dtype).itemsize
 
     @staticmethod
     def at(address: Value, dtype: DType) -> "Pointer":
@@ -43,12 +44,12 @@ class Pointer:
 
     def load(self, lanes: int = 1) -> Value:
         kind = llvm_type(self._stored, lanes)
-        loaded = self.function.builder.load(self.llvm, typ=kind, align=self.dtype.itemsize)
+        loaded = self.function.builder.load(self.llvm, typ=kind, align=self._alignment)
         return Value(self.function, loaded, self._stored, lanes).astype(self.dtype)
 
     def store(self, value: Operand) -> None:
         stored = self.function.value(value, self.dtype).astype(self._stored)
-        self.function.builder.store(stored.llvm, self.llvm, align=self.dtype.itemsize)
+        self.function.builder.store(stored.llvm, self.llvm, align=self._alignment)
 
     def __getitem__(self, position: Value | int) -> Value:
         return (self + position).load()

@@ -1,7 +1,8 @@
 """Typed scalars and vectors with Python's operators.
 
 Both operands of an operator have one element type. A Python number takes the type of the other
-operand, and a scalar beside a vector is broadcast.
+operand, and a scalar beside a vector is broadcast. A complex number is one element, so it moves
+like any other; only its arithmetic looks at its `parts`.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,10 +19,13 @@ from rushlight.compiler.dtypes import (
     INT32,
     INT64,
     DType,
+    complex_type,
     converted,
     extremes,
+    is_complex,
     is_float,
     is_signed,
+    real_type,
 )
 
 if TYPE_CHECKING:
@@ -32,7 +36,7 @@ Operand: TypeAlias = "Value | float"
 
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
-    """16-bit floats are held as their bits, since few targets compute on them."""
+    """16-bit floats and complex numbers are held as their bits: few targets compute on them."""
     if lanes > 1:
         return ir.VectorType(llvm_type(dtype), lanes)
     if dtype in (FLOAT32, FLOAT64):
@@ -41,21 +45,25 @@ def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _llvm_constant(number: float, sign: str, dtype: DType, lanes: int) -> ir.Constant:
-    # `sign` keeps -0.0 apart from 0.0 in the cache.
+def _llvm_constant(number: float, text: str, dtype: DType, lanes: int) -> ir.Constant:
+    # `text` keeps -0.0 apart from 0.0 in the cache.
     if lanes > 1:
         return ir.Constant(llvm_type(dtype, lanes), [llvm_constant(number, dtype)] * lanes)
     value = converted(number, dtype)
+    if is_complex(dtype):
+        return ir.Constant(llvm_type(dtype), int.from_bytes(value.tobytes(), "little", signed=True))
     return ir.Constant(llvm_type(dtype), (value.view("i2") if dtype in HALVES else value).item())
 
 
 def llvm_constant(number: float, dtype: DType, lanes: int = 1) -> ir.Constant:
-    return _llvm_constant(number, str(number)[0], dtype, lanes)
+    return _llvm_constant(number, str(number), dtype, lanes)
 
 
 def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Callable[..., "Value"]:
     def operate(left: Operand, right: Operand) -> "Value":
         a, b = aligned(left, right)
+        if is_complex(a.dtype):
+            return _complex_arithmetic(floating, a, b)
         name = floating if is_float(a.dtype) else signed if is_signed(a.dtype) else unsigned
         return a.like(getattr(a.function.builder, name or signed)(a.llvm, b.llvm))
 
@@ -70,6 +78,10 @@ def _comparison(relation: str) -> Callable[..., "Value"]:
     def compare(left: "Value", right: Operand) -> "Value":
         a, b = aligned(left, right)
         builder = a.function.builder
+        if is_complex(a.dtype):
+            real, imaginary = map(compare, parts(a), parts(b))
+            assert relation in ("==", "!="), "complex numbers have no order"
+            return real & imaginary if relation == "==" else real | imaginary
         if is_float(a.dtype):
             emit = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
         else:
@@ -131,7 +143,7 @@ class Value:
     def __neg__(self) -> "Value":
         if is_float(self.dtype):
             return self.like(self.function.builder.fneg(self.llvm))
-        return 0 - self
+        return _paired(-_unpaired(self)) if is_complex(self.dtype) else 0 - self
 
     def __invert__(self) -> "Value":
         return self ^ -1
@@ -149,6 +161,12 @@ class Value:
             return self
         if dtype == BOOL:
             return self.ne(0)
+        if is_complex(self.dtype):
+            if is_complex(dtype):
+                return _paired(_unpaired(self).astype(real_type(dtype)))
+            return parts(self)[0].astype(dtype)
+        if is_complex(dtype):
+            return joined(self.astype(real_type(dtype)), 0.0)
         builder, target = self.function.builder, llvm_type(dtype, self.lanes)
         widens = self.dtype == BOOL or dtype.itemsize > self.dtype.itemsize
         if is_float(self.dtype) and not is_float(dtype):
@@ -229,6 +247,51 @@ def vector(elements: Sequence[Value]) -> Value:
         position = llvm_constant(number, INT32)
         result = first.function.builder.insert_element(result, element.llvm, position)
     return Value(first.function, result, first.dtype, len(elements))
+
+
+def _unpaired(z: Value) -> Value:
+    """Complex numbers as twice as many lanes of floats, in the order of memory."""
+    dtype, lanes = real_type(z.dtype), 2 * z.lanes
+    floats = z.function.builder.bitcast(z.llvm, llvm_type(dtype, lanes))
+    return Value(z.function, floats, dtype, lanes)
+
+
+def _paired(floats: Value) -> Value:
+    dtype, lanes = complex_type(floats.dtype), floats.lanes // 2
+    numbers = floats.function.builder.bitcast(floats.llvm, llvm_type(dtype, lanes))
+    return Value(floats.function, numbers, dtype, lanes)
+
+
+def parts(z: Value) -> tuple[Value, Value]:
+    floats = _unpaired(z)
+    return floats.pick(range(0, floats.lanes, 2)), floats.pick(range(1, floats.lanes, 2))
+
+
+def joined(real: Operand, imaginary: Operand) -> Value:
+    x, y = aligned(real, imaginary)
+    if x.lanes == 1:
+        return _paired(vector([x, y]))
+    order = [lane + side * x.lanes for lane in range(x.lanes) for side in range(2)]
+    mask = ir.Constant(llvm_type(INT32, len(order)), order)
+    mixed = x.function.builder.shuffle_vector(x.llvm, y.llvm, mask)
+    return _paired(Value(x.function, mixed, x.dtype, len(order)))
+
+
+def _complex_arithmetic(instruction: str, left: Value, right: Value) -> Value:
+    if instruction in ("fadd", "fsub"):
+        return _paired(_arithmetic(instruction, "")(_unpaired(left), _unpaired(right)))
+    (a, b), (c, d) = parts(left), parts(right)
+    if instruction == "fmul":
+        return joined(a * c - b * d, a * d + b * c)
+    assert instruction == "fdiv", "complex numbers have no such operator"
+    # Smith's method: dividing through by the larger part keeps squares from overflowing.
+    level = abs(c) >= abs(d)
+    large, small = where(level, c, d), where(level, d, c)
+    ratio = small / large
+    size = large + small * ratio
+    real = where(level, a + b * ratio, a * ratio + b) / size
+    imaginary = where(level, b - a * ratio, b * ratio - a) / size
+    return where(right.eq(0), joined(a / 0.0, b / 0.0), joined(real, imaginary))
 
 
 def intrinsic(name: str, *operands: Operand, scalar: bool = False) -> Value:

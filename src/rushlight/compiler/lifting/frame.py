@@ -31,7 +31,7 @@ Location = tuple[int, int]
 
 def element_type(declared: schema.Tensor) -> DType:
     dtype = numpy_dtype(declared.scalar_type)
-    require(dtype.kind in "biu" or dtype in FLOATS, f"tensors of type {dtype} are not supported")
+    require(dtype.kind in "biuc" or dtype in FLOATS, f"tensors of type {dtype} are not supported")
     return dtype
 
 

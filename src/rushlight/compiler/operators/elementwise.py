@@ -8,10 +8,13 @@ import numpy as np
 
 from rushlight.compiler.dtypes import (
     BOOL,
+    COMPLEX64,
     FLOAT32,
     HALVES,
     INT64,
     DType,
+    complex_type,
+    is_complex,
     is_float,
     working_type,
 )
@@ -31,10 +34,12 @@ def dtype_named(number: int | None, default: DType) -> DType:
 
 
 def _category(dtype: DType) -> int:
-    return 2 if is_float(dtype) else int(dtype != BOOL)
+    return 3 if is_complex(dtype) else 2 if is_float(dtype) else int(dtype != BOOL)
 
 
 def promoted(a: DType, b: DType) -> DType:
+    if {_category(a), _category(b)} == {2, 3}:
+        return np.promote_types(complex_type(a), complex_type(b))
     if a == b or _category(a) != _category(b):
         return max(a, b, key=_category)
     return FLOAT32 if {a, b} == HALVES else np.promote_types(*map(working_type, (a, b)))
@@ -44,7 +49,9 @@ def type_of(argument: Argument) -> DType:
     if isinstance(argument, Tensor):
         return argument.dtype
     if isinstance(argument, Expr):
-        return (BOOL, INT64, FLOAT32)[_category(argument.dtype)]
+        return (BOOL, INT64, FLOAT32, COMPLEX64)[_category(argument.dtype)]
+    if isinstance(argument, complex):
+        return COMPLEX64
     return BOOL if isinstance(argument, bool) else FLOAT32 if isinstance(argument, float) else INT64
 
 
@@ -53,7 +60,14 @@ def common_type(*arguments: Argument) -> DType:
     ranks: list[list[DType]] = [[], [], []]
     for each in arguments:
         ranks[2 if not isinstance(each, Tensor) else int(not each.shape)].append(type_of(each))
-    return max((reduce(promoted, types) for types in ranks if types), key=_category)
+    return reduce(_outranking, (reduce(promoted, types) for types in ranks if types))
+
+
+def _outranking(first: DType, second: DType) -> DType:
+    """`first` keeps its precision, unless `second` is of a higher category."""
+    if is_float(first) and is_complex(second):
+        return complex_type(first)
+    return max(first, second, key=_category)
 
 
 def float_type(*arguments: Argument) -> DType:
