@@ -27,7 +27,7 @@ def export(
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
     *,
-    backend: Partitioner | None = None,
+    backend: str | Partitioner | None = None,
     properties: dict[str, Any] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> ExecutorchProgramManager:
@@ -45,8 +45,14 @@ def export(
     from rushlight.exir.emit.program import by_method
     from rushlight.exir.runnable import to_runnable
 
+    if backend == "xnnpack":
+        from rushlight.backends.xnnpack import XnnpackPartitioner
+
+        backend = XnnpackPartitioner()
     if backend is not None and not isinstance(backend, Partitioner):
-        raise UnsupportedError(f"backend must be an instance of a Partitioner, not {backend!r}.")
+        raise UnsupportedError(
+            f'backend must be "xnnpack" or an instance of a Partitioner, not {backend!r}.'
+        )
     report = progress or (lambda stage: None)
     if isinstance(model, torch.nn.Module):
         if args is None and kwargs is None:

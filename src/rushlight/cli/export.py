@@ -17,7 +17,9 @@ from rushlight.cli.printing import plain, say, size_text
 from rushlight.errors import ExportError
 
 
-def export(source: str, output: Path, external_weights: bool, verbose: bool) -> None:
+def export(
+    source: str, output: Path, backend: str | None, external_weights: bool, verbose: bool
+) -> None:
     check_destination(output, ".pte", [])
     start = time.perf_counter()
     with _progress() as stage, _tracebacks() if verbose else _quiet_libraries():
@@ -30,7 +32,7 @@ def export(source: str, output: Path, external_weights: bool, verbose: bool) -> 
             raise ExportError(
                 f'exporting needs {error.name}: in Rushlight\'s clone, run pip install ".[export]"'
             ) from error
-        program = rushlight.export(**vars(loaded), progress=stage)
+        program = rushlight.export(**vars(loaded), backend=backend, progress=stage)
         stage(f"Writing {output}")
         program.save(output, external_weights=external_weights)
     seconds = time.perf_counter() - start

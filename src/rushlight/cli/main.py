@@ -38,6 +38,11 @@ def commands() -> None:
 @commands.command()
 @click.argument("source")
 @click.option("-o", "--output", type=_PATH, required=True, help="The .pte file to write.")
+@click.option(
+    "--backend",
+    type=click.Choice(["xnnpack"]),
+    help="Write delegates, for a device that runs ExecuTorch itself.",
+)
 @click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
 @click.option("-v", "--verbose", is_flag=True, help="Show PyTorch's logs, and any traceback.")
 def export(**options: Any) -> None:

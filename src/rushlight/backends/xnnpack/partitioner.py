@@ -1,0 +1,133 @@
+"""Chooses the nodes that XNNPACK takes, and groups them into as few calls as it can."""
+
+import logging
+import operator
+from collections.abc import Callable, Collection
+from enum import Enum
+
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.backends.xnnpack.backend import Constants, constants_of, objection
+from rushlight.backends.xnnpack.rules import RULES
+from rushlight.errors import InputError
+from rushlight.exir import graphs
+from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult, tag_constant_data
+from rushlight.exir.backend.lowering import TAG
+from rushlight.formats.xnnpack import BACKEND_ID
+
+_log = logging.getLogger(__name__)
+
+
+class ConfigPrecisionType(Enum):
+    FP32 = 1
+    """Floats, of 32 or 16 bits."""
+    STATIC_QUANT = 2
+    DYNAMIC_QUANT = 3
+
+
+class XnnpackPartitioner(Partitioner):
+    """Delegates all that XNNPACK computes as PyTorch does.
+
+    `configs` limits it to some ATen operators, and `config_precisions` to some kinds of layer.
+    `per_op_mode` gives each operator a call of its own. `verbose` logs why each other node stays.
+    """
+
+    def __init__(
+        self,
+        configs: Collection[OpOverload] | None = None,
+        config_precisions: ConfigPrecisionType | Collection[ConfigPrecisionType] | None = None,
+        per_op_mode: bool = False,
+        verbose: bool = False,
+    ) -> None:
+        super().__init__()
+        if unknown := [each for each in configs or () if each not in RULES]:
+            raise InputError(f"configs takes ATen operators that XNNPACK has, not {unknown}")
+        if isinstance(config_precisions, ConfigPrecisionType):
+            config_precisions = [config_precisions]
+        self._precisions = set(config_precisions or ConfigPrecisionType)
+        if unknown_precisions := self._precisions - set(ConfigPrecisionType):
+            raise InputError(f"expected Rushlight's ConfigPrecisionType, got {unknown_precisions}")
+        self._operators = set(configs or RULES)
+        self.per_op_mode = per_op_mode
+        self._level = logging.WARNING if verbose else logging.DEBUG
+
+    def ops_to_not_decompose(
+        self, ep: ExportedProgram
+    ) -> tuple[list[OpOverload], Callable[[Node], bool]]:
+        constants = constants_of(ep)
+        whole = [each for each in self._operators if RULES[each].whole]
+        return whole, lambda node: self._objection(node, constants) is None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        constants, order = constants_of(exported_program), list(exported_program.graph.nodes)
+        supported, fixed = set[Node](), set(constants)
+        for node in (node for node in order if node.op == "call_function"):
+            if fixed.issuperset(node.all_input_nodes):
+                fixed.add(node)
+            if node.target is operator.getitem:
+                supported.update([node] if node.all_input_nodes[0] in supported else [])
+            elif reason := self._objection(node, constants):
+                _log.log(self._level, "%s %r stays: %s", node.target, graphs.place(node), reason)
+            else:
+                supported.add(node)
+        groups = _alone(order, supported, fixed) if self.per_op_mode else _stages(order, supported)
+        tags = {}
+        for node, number in _worth_a_call(groups, fixed).items():
+            node.meta[TAG] = f"xnnpack{number}"
+            tags[node.meta[TAG]] = DelegationSpec(BACKEND_ID, [])
+        tag_constant_data(exported_program)
+        return PartitionResult(exported_program, tags)
+
+    def _objection(self, node: Node, constants: Constants) -> str | None:
+        if node.target in RULES and node.target not in self._operators:
+            return "it is not among the configs"
+        if ConfigPrecisionType.FP32 not in self._precisions:
+            return "floats are not among the precisions"
+        return objection(node, constants)
+
+
+def _stages(order: list[Node], supported: set[Node]) -> dict[Node, int]:
+    """Number the supported nodes by how many calls must follow theirs.
+
+    No path leaves a stage and comes back, so each can be one call. Everything runs as late as it
+    can, which keeps the preparation of a weight beside its layer.
+    """
+    stages: dict[Node, int] = {}
+    for node in reversed(order):
+        stages[node] = max(
+            (stages[user] + (user in supported and node not in supported) for user in node.users),
+            default=0,
+        )
+        if node in supported:  # a list's items stay with it
+            stages.update({u: stages[node] for u in node.users if u.target is operator.getitem})
+    return {node: stages[node] for node in order if node in supported}
+
+
+def _alone(order: list[Node], supported: set[Node], fixed: set[Node]) -> dict[Node, int]:
+    """A number for each node, shared only with its items and the preparation of its weights."""
+    numbers = {node: number for number, node in enumerate(order) if node in supported}
+    for node in reversed(numbers):
+        if node.target is not operator.getitem and node in fixed and len(node.users) == 1:
+            numbers[node] = numbers.get(next(iter(node.users)), numbers[node])
+    for node in numbers:
+        if node.target is operator.getitem:
+            numbers[node] = numbers[node.all_input_nodes[0]]
+    return numbers
+
+
+def _worth_a_call(groups: dict[Node, int], fixed: set[Node]) -> dict[Node, int]:
+    """Without the views at a group's edges, which XNNPACK would copy, and groups with no input."""
+    kept = dict(groups)
+
+    def drop_free(nodes: list[Node], neighbours: Callable[[Node], Collection[Node]]) -> None:
+        for node in nodes:
+            free = node.target in RULES and RULES[node.target].free
+            if free and all(kept.get(other) != kept[node] for other in neighbours(node)):
+                del kept[node]
+
+    drop_free([node for node in kept if node not in fixed], lambda node: node.all_input_nodes)
+    drop_free(list(reversed(kept)), lambda node: node.users)
+    working = {number for node, number in kept.items() if node not in fixed}
+    return {node: number for node, number in kept.items() if number in working}

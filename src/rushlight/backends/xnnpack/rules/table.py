@@ -1,0 +1,34 @@
+"""The table of rules.
+
+A rule takes the builder and the operator's arguments in declared order, with an `Operand` for each
+tensor. It adds the nodes and returns the result, or raises `Declined`. A node is supported if its
+rule runs to the end.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+F = TypeVar("F", bound=Callable[..., Any])
+aten = torch.ops.aten
+
+
+class Rule(NamedTuple):
+    write: Callable[..., Any]
+    whole: bool
+    """The operator should not be decomposed."""
+    free: bool
+    """It costs the runtime nothing, so it is delegated only beside other work."""
+
+
+RULES: dict[OpOverload, Rule] = {}
+
+
+def rule(*operators: OpOverload, whole: bool = False, free: bool = False) -> Callable[[F], F]:
+    def register(write: F) -> F:
+        RULES.update(dict.fromkeys(operators, Rule(write, whole, free)))
+        return write
+
+    return register
