@@ -1,0 +1,91 @@
+"""Quantization as expressions. Operators build them here, so that passes can take them apart."""
+
+import operator
+from typing import NamedTuple
+
+from rushlight.compiler.dtypes import FLOAT32, INT8, INT32, DType
+from rushlight.compiler.ir.expression import Apply, Const, Expr, Operand, apply, as_expr, cast
+from rushlight.compiler.ir.index import Index
+from rushlight.compiler.language.maths import costs
+from rushlight.compiler.language.values import Value, at_most, intrinsic, where
+
+# Adding this to a small float32 rounds it, ties to even, and leaves the integer in the low bits.
+_ROUNDER = 1.5 * 2**23
+FOUR_BITS, WHOLE_TYPE = "4 bits", "whole type"
+
+
+@costs(6)
+def narrow(steps: Value, least: Value, greatest: Value, zero: Value, dtype: DType) -> Value:
+    """Round to an integer within the limits, and add the zero point. NaN gives the least."""
+    limited = at_most(where(steps > least, steps, least), greatest)
+    if dtype.itemsize > 2:
+        return (intrinsic("rint", limited).astype(INT32) + zero).astype(dtype)
+    return ((limited + _ROUNDER).bitcast(INT32) + zero).astype(dtype)
+
+
+@costs(4)
+def round_within(steps: Value, least: Value, greatest: Value) -> Value:
+    """`narrow` and then `centre`, without leaving float32."""
+    return at_most(where(steps > least, steps, least), greatest) + _ROUNDER - _ROUNDER
+
+
+@costs(3)
+def centre(stored: Value, zero: Value, width: str) -> Value:
+    return (stored.astype(INT32) - zero).astype(FLOAT32)
+
+
+def _nibble(byte: Value, shift: Value) -> Value:
+    return ((byte >> shift.astype(byte.dtype)) & 15).astype(INT8) - 8
+
+
+def quantized(
+    x: Expr, scale: Operand, zero: Operand, least: int, greatest: int, dtype: DType
+) -> Expr:
+    """`clamp(round(x / scale) + zero, least, greatest)`, with PyTorch's rounding."""
+    inverse = 1 / scale if isinstance(scale, float) and scale else 1 / as_expr(scale, FLOAT32)
+    limits = (_less(limit, as_expr(zero, INT32)) for limit in (least, greatest))
+    steps = cast(x, FLOAT32) * inverse
+    return apply(narrow, steps, *limits, as_expr(zero, INT32), dtype, dtype=dtype)
+
+
+def _less(limit: int, zero: Expr) -> Expr:
+    known = number(zero)
+    return limit - cast(zero, FLOAT32) if known is None else as_expr(limit - known, FLOAT32)
+
+
+def dequantized(stored: Expr, scale: Operand, zero: Operand, four_bits: bool = False) -> Expr:
+    """`(stored - zero) * scale` in float32. `four_bits` promises values from -8 to 7."""
+    width = FOUR_BITS if four_bits else WHOLE_TYPE
+    steps = apply(centre, stored, as_expr(zero, INT32), width, dtype=FLOAT32)
+    return steps * as_expr(scale, FLOAT32)
+
+
+def nibble(byte: Expr, high: Index) -> Expr:
+    """The int8 in the low (0) or high (1) half of a uint8, which holds it plus 8."""
+    return apply(_nibble, byte, as_expr(high * 4), dtype=INT8)
+
+
+class Dequantized(NamedTuple):
+    stored: Expr
+    scale: Expr
+    zero: Expr
+    four_bits: bool
+
+    def of(self, stored: Expr) -> Expr:
+        return dequantized(stored, self.scale, self.zero, self.four_bits)
+
+
+def arguments_of(function: object, expr: object) -> tuple[Expr, ...]:
+    """The arguments, if `expr` applies that function; otherwise none."""
+    return expr.arguments if isinstance(expr, Apply) and expr.function is function else ()
+
+
+def as_dequantized(expr: Expr) -> Dequantized | None:
+    factors = arguments_of(operator.mul, expr)
+    if not factors or not (inner := arguments_of(centre, factors[0])):
+        return None
+    return Dequantized(inner[0], factors[1], inner[1], inner[2] == FOUR_BITS)
+
+
+def number(expr: Expr) -> float | None:
+    return expr.value if isinstance(expr, Const) else None
