@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.complex_numbers import COMPLEX_FORMS
+from rushlight.compiler.operators.complex_support import UNCHANGED
 from rushlight.errors import UnsupportedError
 
 both_types = pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
@@ -29,6 +30,13 @@ def test_arithmetic(dtype):
         )
 
     check(arithmetic, numbers(3, 19, dtype=dtype), numbers(19, dtype=dtype), targets=TARGET_NAMES)
+
+
+def test_a_scalar_keeps_its_precision():
+    def scaled(z):
+        return z * (0.1 + 0.2j), z.real + 0.3j, torch.add(z, z, alpha=0.7j), z.clone().fill_(0.1j)
+
+    check(scaled, numbers(5, dtype=torch.complex128), tolerance=1e-15)
 
 
 @both_types
@@ -146,6 +154,17 @@ def test_products(dtype):
     check(products, numbers(2, 7, 10, dtype=dtype), numbers(10, 19, dtype=dtype))
 
 
+def test_lazy_conjugates_and_changed_inputs():
+    weight = numbers(3, 4).conj()
+
+    def change(z):
+        z.mul_(weight)
+        z.imag[1] = 3
+        return z + weight.imag
+
+    check(change, numbers(3, 4))
+
+
 class Rotary(nn.Module):
     """Rotates pairs by a complex buffer, mixes them by a complex layer, and keeps a total."""
 
@@ -179,5 +198,13 @@ def test_other_operators_are_refused_by_name(function, name):
         exported(function, numbers(1))
 
 
-def test_every_complex_form_belongs_to_an_operator():
+def test_every_name_listed_for_complex_numbers_is_an_operator():
+    names = {name.partition("::")[2] for name in OPERATORS}
+    assert names | {name.partition(".")[0] for name in names} >= UNCHANGED
     assert set(COMPLEX_FORMS) <= set(OPERATORS)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_precision_is_refused():
+    with pytest.raises(UnsupportedError, match="complex32"):
+        exported(lambda z: z.chalf(), numbers(1))

@@ -1,8 +1,13 @@
 import pytest
 import torch
-from oracle import TARGET_NAMES, check
+from compiler.guarded import Guarded
+from executorch.exir import EdgeCompileConfig, to_edge
+from oracle import TARGET_NAMES, Function, assert_matches, check, exported
 from torch import fft, nn
 from torch.export import Dim
+
+import rushlight
+from rushlight.compiler.target import host_target
 
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
@@ -73,6 +78,26 @@ def test_a_dynamic_length():
     length = {1: Dim("length", min=4, max=100)}
     also = [signals(2, each) for each in (4, 5, 47, 100)]
     check(transforms, *signals(2, 30), dynamic=(length, length), also=also)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
+def test_transforms_stay_within_their_buffers(at_end):
+    def transforms(x):
+        return fft.irfft(fft.rfft(x), 47), fft.rfft(x[0], 91)
+
+    x = torch.randn(3, 47)
+    expected = transforms(x)
+    run = Guarded(exported(transforms, x), host_target(), at_end)
+    assert_matches(run([x.numpy()], [each.shape for each in expected]), expected)
+
+
+def test_a_file_that_executorch_wrote():
+    def transforms(x):
+        return torch.view_as_real(fft.rfft2(x)), fft.irfft(fft.rfft(x))
+
+    x, unchecked = torch.randn(3, 20), EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge(torch.export.export(Function(transforms), (x,)), compile_config=unchecked)
+    assert_matches(rushlight.load(edge.to_executorch().buffer)(x), transforms(x))
 
 
 class LogMel(nn.Module):

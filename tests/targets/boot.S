@@ -1,4 +1,4 @@
-/* Enters long mode with AVX-512 on, reads SECTORS from the disk to ADDRESS, and calls ENTRY. */
+/* Enters long mode with vectors on, reads SECTORS from the disk to ADDRESS, and calls ENTRY. */
 
     .code16
     .globl _start
@@ -42,9 +42,12 @@ _start:
     .code64
 long_mode:
     mov $ADDRESS, %esp
+    mov $0xD, %eax              /* turn on every vector and mask register that there is */
+    xor %ecx, %ecx
+    cpuid
+    and $0xE7, %eax
     xor %ecx, %ecx
     xor %edx, %edx
-    mov $0xE7, %eax             /* every vector and mask register */
     xsetbv
 
     mov $ADDRESS, %edi

@@ -77,6 +77,16 @@ def maths():
     return Maths(), None, [(torch.randn(5, 53) * 3, torch.randint(-999, 999, (67,)))]
 
 
+class Spectra(nn.Module):
+    def forward(self, x):
+        z = torch.fft.rfft(x)
+        return z, z.sqrt(), z.cdouble() ** z, (z / z.abs()).exp(), z @ z.mH, torch.fft.irfft(z)
+
+
+def spectra():
+    return Spectra(), None, [(torch.randn(3, 60) / 8,)]
+
+
 @cache
 def case(make):
     model, dynamic, calls = make()
@@ -88,12 +98,17 @@ def case(make):
 @everywhere
 @pytest.mark.parametrize(
     ("make", "kernels"),
-    [(vision, "product depthwise pool"), (text, "product attention"), (maths, "map reduce")],
+    [
+        (vision, "product depthwise pool"),
+        (text, "product attention"),
+        (maths, "map reduce"),
+        (spectra, "product"),
+    ],
 )
 def test_models_match_pytorch(machine, target, threads, make, kernels):
     program, calls, expected = case(make)
     artifact, results = run_on(machine, target, program, calls, threads)
-    assert_matches(results, expected)
+    assert_matches(results, expected, 1e-5)
     used = {name.split("_")[0] for name in artifact.methods["forward"].kernels}
     assert used >= set(kernels.split())
 
@@ -111,9 +126,10 @@ def test_a_failed_check_is_reported_on_arm():
 
 
 def test_bochs_refuses_instructions_that_its_processor_lacks():
-    program, calls, _ = case(maths)
+    (program, calls, expected), haswell = case(maths), Bochs("corei7_haswell_4770")
+    assert_matches(run_on(haswell, TARGETS["avx2"], program, calls)[1], expected)
     with pytest.raises(pytest.fail.Exception, match="stopped early"):
-        run_on(Bochs("corei7_haswell_4770"), TARGETS["avx512"], program, calls)
+        run_on(haswell, TARGETS["avx512"], program, calls)
 
 
 @pytest.mark.parametrize(

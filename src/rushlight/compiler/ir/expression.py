@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from rushlight.compiler.ir.graph import Tensor
 
 Operand: TypeAlias = "Expr | float | Symbolic"
-_NUMBERS: tuple[type, ...] = (int, float, complex, Symbolic)
+_NUMBERS: tuple[Any, ...] = (int, float, complex, Symbolic)
 
 
 def _binary(function: Callable[..., Value], dtype: DType | None = None) -> Callable[..., "Expr"]:

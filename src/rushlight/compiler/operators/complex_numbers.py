@@ -31,7 +31,12 @@ def _complex_form(function: Callable[..., Any], *names: str) -> None:
     COMPLEX_FORMS.update({f"aten::{name}": function for name in names})
 
 
+def _require_complex(z: Tensor) -> None:
+    require(is_complex(z.dtype), f"it takes complex numbers, not {z.dtype}")
+
+
 def _measured(function: Callable[[Value], Value], z: Tensor) -> Tensor:
+    _require_complex(z)
     dtype = real_type(z.dtype)
     return elementwise(lambda v: apply(function, v, dtype=dtype), z, result=dtype)
 
@@ -61,7 +66,6 @@ def complex_scalar(real: float, imaginary: float) -> complex:
 
 @operator("view_as_real_copy.out")
 def as_pairs(z: Tensor) -> Tensor:
-    require(is_complex(z.dtype), f"it takes complex numbers, not {z.dtype}")
     return stack([real_part(z), imaginary_part(z)], -1)
 
 
@@ -77,6 +81,16 @@ def conjugate(z: Tensor) -> Tensor:
     return elementwise(partial(apply, complexes.conjugate), z) if is_complex(z.dtype) else z
 
 
+# Export spells these two with other operators, unless their argument is complex.
+operator("angle.out")(partial(_measured, complexes.angle))
+
+
+@operator("exp2.out")
+def power_of_two(z: Tensor) -> Tensor:
+    _require_complex(z)
+    return elementwise(lambda v: apply(complexes.exp, v * math.log(2)), z)
+
+
 def _library(name: str, *operands: Expr) -> Expr:
     return apply(complexes.from_library, name, *operands)
 
@@ -86,7 +100,6 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "expm1": partial(apply, complexes.expm1),
     "log1p": partial(apply, complexes.log1p),
     "sgn": partial(apply, complexes.sign),
-    "exp2": lambda z: apply(complexes.exp, z * math.log(2)),
     "sigmoid": lambda z: 1 / (apply(complexes.exp, -z) + 1),
     "reciprocal": lambda z: 1 / z,
     "rsqrt": lambda z: 1 / _library("sqrt", z),
@@ -126,7 +139,6 @@ def _is_infinite(z: Tensor) -> Tensor:
 _complex_form(_power, "pow.Tensor_Scalar_out", "pow.Tensor_Tensor_out", "pow.Scalar_out")
 _complex_form(partial(elementwise, python.truediv), "div.out", "div.Scalar_out")
 _complex_form(partial(_measured, complexes.magnitude), "abs.out")
-_complex_form(partial(_measured, complexes.angle), "angle.out")
 _complex_form(_is_infinite, "isinf.out")
 
 

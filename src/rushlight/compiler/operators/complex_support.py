@@ -20,24 +20,24 @@ _ANY_TYPE = """
     clone alias_copy detach_copy lift_fresh_copy _to_copy _to_dim_order_copy _clone_dim_order
     copy copy_ view_copy.out _unsafe_view et_view permute_copy transpose_copy t_copy expand_copy
     unsqueeze_copy squeeze_copy select_copy slice_copy narrow_copy split_copy split_with_sizes_copy
-    unbind_copy unfold_copy diagonal_copy as_strided_copy repeat flip roll tril triu
+    unbind_copy unfold_copy diagonal_copy as_strided_copy repeat flip roll tril
     pixel_shuffle pixel_unshuffle cat stack constant_pad_nd
     reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d
     embedding index index_select gather masked_select index_put index_put_ scatter scatter_add
-    slice_scatter select_scatter diagonal_scatter as_strided_scatter masked_scatter nonzero
+    slice_scatter select_scatter masked_scatter nonzero
     full full_like fill scalar_tensor zeros ones empty _empty_dim_order sym_size sym_numel
     add sub rsub mul neg eq ne where masked_fill isnan any all
     logical_and logical_or logical_xor logical_not mm bmm addmm baddbmm linear convolution
-    Complex complex polar view_as_real_copy view_as_complex_copy
+    Complex complex polar angle exp2 view_as_real_copy view_as_complex_copy
     _conj_copy _conj_physical conj_physical _neg_view_copy _fft_r2c _fft_c2r _fft_c2c
 """
-_UNCHANGED = frozenset(_ANY_TYPE.split())
+UNCHANGED = frozenset(_ANY_TYPE.split())
 
 
 def takes_complex(name: str) -> bool:
     short = name.partition("::")[2]
-    return name in COMPLEX_FORMS or not _UNCHANGED.isdisjoint((short, short.partition(".")[0]))
+    return name in COMPLEX_FORMS or not UNCHANGED.isdisjoint((short, short.partition(".")[0]))
 
 
 def _has_complex(value: object) -> bool:
