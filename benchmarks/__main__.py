@@ -9,14 +9,15 @@ from tempfile import TemporaryDirectory
 import click
 
 from benchmarks import race, startup, tables
-from benchmarks.engines import ENGINES
-from benchmarks.models import MODELS
+from benchmarks.engines import CROSSINGS, ENGINES, PEERS
+from benchmarks.models import GROUPS, MODELS
 from benchmarks.workspace import Workspace
 
 
 @click.command()
-@click.argument("task", type=click.Choice(["race", "startup", "prepare"]), default="race")
+@click.argument("task", type=click.Choice(["race", "cross", "startup", "prepare"]), default="race")
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
+@click.option("-g", "--group", type=click.Choice(list(GROUPS)), default="main", show_default=True)
 @click.option("-e", "--engine", "engines", type=click.Choice(list(ENGINES)), multiple=True)
 @click.option("-t", "--threads", type=click.IntRange(min=1), multiple=True)
 @click.option("--seconds", default=0.6, show_default=True, help="The length of a measurement.")
@@ -34,6 +35,7 @@ def main(
     context: click.Context,
     task: str,
     models: Sequence[str],
+    group: str,
     engines: Sequence[str],
     threads: Sequence[int],
     seconds: float,
@@ -44,14 +46,17 @@ def main(
     """Measure Rushlight against ExecuTorch with XNNPACK, ONNX Runtime and OpenVINO.
 
     \b
-    race     Latency: all models, on 1 and 2 threads. The default.
+    race     Latency: a group of models, on 1 and 2 threads. The default.
+    cross    Rushlight and ExecuTorch, each on its own files and on the other's.
     startup  Export time, and process start to first result: MobileNetV2 on 2 threads.
     prepare  Only export the files that a race needs.
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
     """
     workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())))
-    engines = engines or list(ENGINES)
+    if task == "cross":
+        engines = [engine for own, others in CROSSINGS.items() for engine in (own, *others)]
+    engines = engines or PEERS
     results: Sequence[race.Heat | startup.Startup]
     if task == "startup":
         results = reports = [
@@ -62,7 +67,7 @@ def main(
         document: object = {"startups": [asdict(report) for report in reports]}
         printed = [table for report in reports for table in startup.tables(report)]
     else:
-        models = models or list(MODELS)
+        models = models or GROUPS[group]
         workspace.prepare(models, engines, export)
         if task == "prepare":
             return
@@ -72,7 +77,8 @@ def main(
             "heats": [asdict(heat) | {"ratios": heat.ratios()} for heat in all_heats],
             "geometric_means": {n: race.mean_ratios(heats) for n, heats in races.items()},
         }
-        printed = [race.table(heats) for heats in races.values()]
+        layout = race.crossing_table if task == "cross" else race.table
+        printed = [layout(heats) for heats in races.values()]
 
     if as_json:
         click.echo(json.dumps(document, indent=2))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +20,54 @@ class _OneOutput(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return getattr(self.model(x), self.field)
+
+
+class _Translator(nn.Module):
+    """An encoder and a decoder, over a whole sentence at once."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, source: torch.Tensor, mask: torch.Tensor, target: torch.Tensor
+    ) -> torch.Tensor:
+        return self.model(source, mask, decoder_input_ids=target, use_cache=False).logits
+
+
+class _UNet(nn.Module):
+    """One level, around the levels below it."""
+
+    def __init__(self, channels: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.enter = _two_convolutions(channels, width)
+        self.below = None
+        if depth:
+            inner, up = (
+                _UNet(width, 2 * width, depth - 1),
+                nn.ConvTranspose2d(2 * width, width, 2, 2),
+            )
+            self.below = nn.Sequential(nn.MaxPool2d(2), inner, up)
+            self.leave = _two_convolutions(2 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.enter(x)
+        return x if self.below is None else self.leave(torch.cat([x, self.below(x)], 1))
+
+
+class _Tagger(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width // 2, width, num_layers=2, batch_first=True)
+        self.head = nn.Linear(width, 32)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.lstm(x)[0])
+
+
+def _two_convolutions(channels: int, width: int) -> nn.Module:
+    convolutions = (nn.Conv2d(each, width, 3, padding=1) for each in (channels, width))
+    return nn.Sequential(*(m for c in convolutions for m in (c, nn.BatchNorm2d(width), nn.ReLU())))
 
 
 class _TextEncoder(nn.Module):
@@ -88,7 +137,60 @@ def _whisper_encoder() -> Built:
     return _OneOutput(model.encoder, "last_hidden_state"), (x,)
 
 
-MODELS: dict[str, Callable[[], Built]] = {
+def _pretrained(kind: str, name: str, config: Any) -> Any:
+    """The model of that name, or one with random weights if there is a `config`."""
+    import transformers
+
+    factory = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
+    return factory.from_config(config) if config else factory.from_pretrained(name)
+
+
+def _vit(config: Any = None, side: int = 224) -> Built:
+    model = _pretrained("ImageClassification", "google/vit-base-patch16-224", config)
+    return _OneOutput(model, "logits"), (torch.randn(1, 3, side, side),)
+
+
+def _dinov2(config: Any = None, side: int = 224) -> Built:
+    model = _pretrained("", "facebook/dinov2-small", config)
+    return _OneOutput(model, "last_hidden_state"), (torch.randn(1, 3, side, side),)
+
+
+def _detr(config: Any = None, side: int = 480) -> Built:
+    model = _pretrained("ObjectDetection", "facebook/detr-resnet-50", config)
+    return _OneOutput(model, "logits"), (torch.randn(1, 3, side, side * 4 // 3),)
+
+
+def _distilbert(config: Any = None, length: int = 128) -> Built:
+    model = _pretrained("", "distilbert/distilbert-base-uncased", config)
+    return _TextEncoder(model), _sentence(model, length)
+
+
+def _t5(config: Any = None, length: int = 128) -> Built:
+    model = _pretrained("Seq2SeqLM", "google-t5/t5-small", config)
+    return _Translator(model), (*_sentence(model, length), _sentence(model, length // 4)[0])
+
+
+def _wav2vec2(config: Any = None, samples: int = 48000) -> Built:
+    model = _pretrained("CTC", "facebook/wav2vec2-base-960h", config)
+    return _OneOutput(model, "logits"), (torch.randn(1, samples),)
+
+
+def _unet(width: int = 32, side: int = 256, depth: int = 4) -> Built:
+    module = nn.Sequential(_UNet(3, width, depth), nn.Conv2d(width, 2, 1))
+    return _with_statistics(module, torch.randn(1, 3, side, side))
+
+
+def _lstm(width: int = 256, length: int = 64) -> Built:
+    return _Tagger(width), (torch.randn(1, length, width // 2),)
+
+
+def _sentence(model: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens, and a mask that hides the last eighth as padding."""
+    mask = torch.arange(length) < length - length // 8
+    return torch.randint(model.config.vocab_size, (1, length)), mask[None].long()
+
+
+_MAIN: dict[str, Callable[..., Built]] = {
     "keyword_spotter": _keyword_spotter,
     "autoencoder": _autoencoder,
     "mobilenet_v2": _mobilenet_v2,
@@ -96,11 +198,23 @@ MODELS: dict[str, Callable[[], Built]] = {
     "minilm": _minilm,
     "whisper_encoder": _whisper_encoder,
 }
+_WIDER: dict[str, Callable[..., Built]] = {
+    "vit": _vit,
+    "dinov2": _dinov2,
+    "detr": _detr,
+    "distilbert": _distilbert,
+    "t5": _t5,
+    "wav2vec2": _wav2vec2,
+    "unet": _unet,
+    "lstm": _lstm,
+}
+MODELS = _MAIN | _WIDER
+GROUPS = {"main": list(_MAIN), "wider": list(_WIDER)}
 
 
-def build(name: str) -> Built:
-    """The model in evaluation mode and its inputs, the same on every call."""
+def build(name: str, *size: Any) -> Built:
+    """The model in evaluation mode and its inputs, the same on every call. `size` shrinks it."""
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        module, inputs = MODELS[name]()
+        module, inputs = MODELS[name](*size)
     return module.eval(), inputs

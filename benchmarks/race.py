@@ -7,7 +7,7 @@ from statistics import geometric_mean
 from rich.table import Table
 
 from benchmarks import measurements
-from benchmarks.engines import OURS
+from benchmarks.engines import CROSSINGS, OURS
 from benchmarks.tables import figures_table
 from benchmarks.workspace import Workspace, note
 
@@ -61,6 +61,23 @@ def run(
 def mean_ratios(heats: Sequence[Heat]) -> dict[str, float]:
     ratios = [heat.ratios() for heat in heats]
     return {name: geometric_mean(row[name] for row in ratios) for name in ratios[0]}
+
+
+def crossing_table(heats: Sequence[Heat]) -> Table:
+    """Each runtime's time on the other's files, as a multiple of that on its own."""
+    pairs = [(own, engine) for own, others in CROSSINGS.items() for engine in (own, *others)]
+    result = figures_table(
+        f"Milliseconds (and as a multiple of that runtime's own), threads: {heats[0].threads}",
+        ["model", *(engine for _, engine in pairs), "worst error"],
+    )
+    for heat in heats:
+        times = [
+            f"{heat.seconds[engine] * 1e3:.4g}"
+            + (f" ({heat.seconds[engine] / heat.seconds[own]:.2f}x)" if engine != own else "")
+            for own, engine in pairs
+        ]
+        result.add_row(heat.model, *times, f"{max(heat.errors.values()):.1e}")
+    return result
 
 
 def table(heats: Sequence[Heat]) -> Table:

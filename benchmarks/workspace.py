@@ -49,7 +49,8 @@ class Workspace:
         self.call(exporters.write_examples, {model: self.example(model) for model in models})
         for model in models:
             for engine in engines:
-                if not Path(self.file(model, engine)).exists() or (export_ours and engine == OURS):
+                stale = export_ours and ENGINES[engine].file_format.startswith(OURS)
+                if stale or not Path(self.file(model, engine)).exists():
                     self.export(model, engine)
 
     def export(self, model: str, engine: str) -> dict[str, float]:

@@ -108,10 +108,10 @@ def test_a_custom_operator():
 def test_export_lists_all_that_cannot_run_with_its_layer():
     model = nn.Sequential(
         Lambda(torch.special.airy_ai),
-        Lambda(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
+        Lambda(lambda x: x + x.new_ones(x.long().sum().item()).sum()),
         nn.Sequential(Lambda(torch.special.bessel_y1)),
     )
     with pytest.raises(UnsupportedError) as caught:
         rushlight.export(model, (X,))
-    for expected in (r"airy_ai.*\b0\b", r"cond.*\b1\b", r"bessel_y1.*2\.0"):
+    for expected in (r"airy_ai.*\b0\b", r"no upper bound.*\b1\b", r"bessel_y1.*2\.0"):
         caught.match(expected)

@@ -126,13 +126,13 @@ def test_all_that_cannot_be_written_is_listed_at_once():
         return y
 
     model = nn.Sequential(
-        Lambda(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
+        Lambda(lambda x: x.new_ones(x.long().sum().item(), 3)),
         nn.ReLU(),
         Lambda(bump),
     )
     with pytest.raises(UnsupportedError) as caught:
         rushlight.export(model, (X,))
-    assert "higher-order operator cond: in 0" in str(caught.value)
+    assert "torch._check(size <= limit)): in 0" in str(caught.value)
     assert "exir_test.bump.default, a custom operator that changes its inputs: in 2" in str(
         caught.value
     )

@@ -11,7 +11,7 @@ BENCHMARKS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "mode
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", BENCHMARKS["MODELS"])
+@pytest.mark.parametrize("name", BENCHMARKS["GROUPS"]["main"])
 def test_benchmark_model_runs_on_stock(name):
     module, inputs = BENCHMARKS["build"](name)
     expected = module(*inputs)
@@ -33,7 +33,7 @@ def test_transformer_with_keywords_a_dynamic_length_and_a_model_output():
 
     def inputs(length):
         mask = (torch.arange(length) < max(length - 2, 1)).long()
-        return {"attention_mask": mask[None], "input_ids": torch.randint(50, (1, length))}
+        return {"input_ids": torch.randint(50, (1, length)), "attention_mask": mask[None]}
 
     axes = {1: torch.export.Dim("length", min=1, max=256)}
     program = rushlight.export(model, (), inputs(8), dict.fromkeys(inputs(8), axes))

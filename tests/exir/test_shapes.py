@@ -144,8 +144,3 @@ def test_arithmetic_on_sizes():
     with warnings.catch_warnings(action="error", category=UserWarning):
         axes = (({1: Dim("n", min=2, max=15)},),)
         assert_runs(Lambda(function), *calls, dynamic_shapes=axes)
-
-
-def test_a_dynamic_python_int_is_refused_with_the_fix():
-    with pytest.raises(UnsupportedError, match="Pass it as a tensor"):
-        rushlight.export(exported(torch.mul, torch.ones(2), 3, dynamic=(None, Dim.DYNAMIC)))

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.errors import UnsupportedError
-from rushlight.exir import graphs, shapes, tracing
+from rushlight.exir import assertions, bodies, graphs, shapes, tracing
 from rushlight.exir.config import EdgeCompileConfig
 from rushlight.exir.graphs import arguments_of, insert_call, value_of
 
@@ -20,11 +20,10 @@ aten = torch.ops.aten
 # A runtime has no use for these. Checks of sizes (`_assert_scalar`) stay.
 _TRACING_CHECKS = {
     aten._assert_tensor_metadata.default,
-    aten._assert_async.default,
-    aten._assert_async.msg,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
+_EXACT_TYPES = {float: torch.double, complex: torch.cdouble}
 _SCALAR_OVERLOADS = {
     aten.add.Tensor: aten.add.Scalar,
     aten.sub.Tensor: aten.sub.Scalar,
@@ -49,7 +48,12 @@ def to_edge_program(
 ) -> ExportedProgram:
     """A new program in the edge dialect. `program` is left as it was."""
     guards = shapes.guards_of(program)
+    if bodies.tensor_attributes(program):  # PyTorch cannot decompose a body that holds a tensor.
+        program = graphs.copy_program(program)
+        bodies.lift_tensor_attributes(program)
+        graphs.finish_editing(program)
     edge = tracing.decompose(program, preserved)
+    assertions.restore_messages(edge, program.graph_module.meta.get(assertions.MESSAGES, {}))
     shapes.assert_guards(edge, guards)
     normalise(edge)
     return edge
@@ -58,16 +62,19 @@ def to_edge_program(
 def normalise(program: ExportedProgram) -> None:
     for edit in (
         _remove_tracing_checks,
+        assertions.make_scalar,
         _address_storage_directly,
         _replace_views_with_copies,
         _drop_strides_of_empty,
         _drop_shapeless_parts_of_cat,
-        _lift_tensor_attributes,
+        bodies.lift_tensor_attributes,
         _lift_scalars,
+        bodies.name_layers,
         _number_nodes,
     ):
         edit(program)
-    program.graph.eliminate_dead_code()
+    for graph in {node.graph: None for node in reversed(graphs.all_nodes(program.graph))}:
+        graph.eliminate_dead_code()
     graphs.finish_editing(program)
 
 
@@ -96,11 +103,11 @@ def _is_core(operator: Any) -> bool:
 
 
 def _operator_calls(program: ExportedProgram) -> list[Node]:
-    return [node for node in program.graph.nodes if isinstance(node.target, OpOverload)]
+    return [n for n in graphs.all_nodes(program.graph) if isinstance(n.target, OpOverload)]
 
 
 def _calls(program: ExportedProgram, operator: OpOverload) -> list[Node]:
-    return list(program.graph.find_nodes(op="call_function", target=operator))
+    return [node for node in graphs.all_nodes(program.graph) if node.target is operator]
 
 
 def _retarget(node: Node, operator: OpOverload, *args: Any, **kwargs: Any) -> None:
@@ -117,7 +124,7 @@ def _retarget(node: Node, operator: OpOverload, *args: Any, **kwargs: Any) -> No
 def _remove_tracing_checks(program: ExportedProgram) -> None:
     for node in _operator_calls(program):
         if node.target in _TRACING_CHECKS:
-            program.graph.erase_node(node)
+            node.graph.erase_node(node)
 
 
 def _address_storage_directly(program: ExportedProgram) -> None:
@@ -170,19 +177,6 @@ def _drop_shapeless_parts_of_cat(program: ExportedProgram) -> None:
         node.args, node.kwargs = ([p for p in parts if value_of(p).dim() == rank], axis), {}
 
 
-def _lift_tensor_attributes(program: ExportedProgram) -> None:
-    tensors = {
-        node: attribute
-        for node in program.graph.find_nodes(op="get_attr")
-        if isinstance(attribute := graphs.attribute_of(node), torch.Tensor)
-    }
-    for node, constant in zip(
-        tensors, graphs.add_constants(program, list(tensors.values())), strict=True
-    ):
-        node.replace_all_uses_with(constant)
-        program.graph.erase_node(node)
-
-
 def _lift_scalars(program: ExportedProgram) -> None:
     """Replace each number in a tensor's place with a tensor of the type it is computed in."""
     constants: list[tuple[Node, int, torch.Tensor]] = []
@@ -197,8 +191,13 @@ def _lift_scalars(program: ExportedProgram) -> None:
                 tensor = insert_call(node, aten.scalar_tensor.default, scalar, dtype=dtype)
                 node.update_arg(position, tensor)
             else:
-                exact = torch.tensor(scalar, dtype=torch.double if type(scalar) is float else None)
-                constants.append((node, position, exact.to(dtype)))
+                exact = torch.tensor(scalar, dtype=_EXACT_TYPES.get(type(scalar)))
+                if node.graph is program.graph:
+                    constants.append((node, position, exact.to(dtype)))
+                else:  # A body cannot see the program's constants.
+                    number = exact.to(dtype).item()
+                    tensor = insert_call(node, aten.scalar_tensor.default, number, dtype=dtype)
+                    node.update_arg(position, tensor)
     lifted = graphs.add_constants(program, [tensor for _, _, tensor in constants])
     for (node, position, _), constant in zip(constants, lifted, strict=True):
         node.update_arg(position, constant)
@@ -225,7 +224,7 @@ def _misplaced_scalars(node: Node) -> list[tuple[int, torch.dtype]]:
 
 
 def _number_nodes(program: ExportedProgram) -> None:
-    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    calls = [node for node in graphs.all_nodes(program.graph) if node.op == "call_function"]
     handles = itertools.count(max((n.meta.get("debug_handle", 0) for n in calls), default=0) + 1)
     for node in calls:
         if "debug_handle" not in node.meta:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -84,6 +85,21 @@ def attribute_of(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
+def bodies_of(node: Node) -> list[GraphModule]:
+    """The graphs that a branch or a loop runs."""
+    attributes = (attribute_of(each) for each in node.all_input_nodes if each.op == "get_attr")
+    return [each for each in attributes if isinstance(each, GraphModule)]
+
+
+def all_nodes(graph: Graph) -> list[Node]:
+    """The nodes of a graph, each followed by those of its bodies."""
+    return [
+        each
+        for node in graph.nodes
+        for each in (node, *(n for body in bodies_of(node) for n in all_nodes(body.graph)))
+    ]
+
+
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack")
     return next(reversed(stack.values()))[0] if stack else ""
@@ -131,10 +147,11 @@ def add_constants(program: ExportedProgram, tensors: list[torch.Tensor]) -> list
     position = len(specs) - len(user_inputs(program))
     anchor = list(graph.nodes)[position]
     mode = fake_mode_of(graph)
-    nodes = []
+    numbered = (f"_lifted_tensor_constant{number}" for number in itertools.count())
+    nodes, names = [], (name for name in numbered if name not in program.constants)
     for tensor in tensors:
         with graph.inserting_before(anchor):
-            node = graph.placeholder("_lifted_tensor_constant")
+            node = graph.placeholder(next(names))
         node.target = node.name
         node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
         program.constants[node.name] = tensor
@@ -156,6 +173,9 @@ def copy_graph_module(module: GraphModule) -> GraphModule:
             copies[node].name = node.name
     duplicate = GraphModule(module, graph)
     duplicate.meta = dict(module.meta)
+    for name, child in list(duplicate.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(duplicate, name, copy_graph_module(child))
     return duplicate
 
 
@@ -192,6 +212,8 @@ def finish_editing(program: ExportedProgram) -> None:
         dataclasses.replace(spec, arg=signature_argument(output))
         for spec, output in zip(signature.output_specs, outputs, strict=True)
     ]
+    for body in [body for node in all_nodes(program.graph) for body in bodies_of(node)]:
+        body.recompile()
     program.graph_module.recompile()
 
 

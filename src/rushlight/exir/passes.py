@@ -62,6 +62,9 @@ class ExportPass(PassBase):
     """
 
     def call(self, graph_module: GraphModule) -> PassResult:
+        for name, child in list(graph_module.named_children()):
+            if isinstance(child, GraphModule):  # the body of a branch or a loop
+                setattr(graph_module, name, ExportPass.call(self, child).graph_module)
         self._graph = Graph()
         self._root = graph_module
         values: dict[Node, Any] = {}

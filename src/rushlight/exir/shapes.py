@@ -1,5 +1,6 @@
 """Dynamic sizes: their symbols, ranges and bounds, and what a model assumes about them."""
 
+import math
 import operator
 import warnings
 from collections.abc import Iterator
@@ -8,18 +9,15 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node, Proxy
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.fx.proxy import GraphAppendingTracer
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges, bound_sympy
 
-from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs
-from rushlight.exir.graphs import insert_call, value_of
+from rushlight.exir.graphs import value_of
+from rushlight.exir.size_graphs import SizeReader, dynamic_sizes, expression_of, linear
 from rushlight.formats.metadata import Extent, InputInfo, Range
 
 aten = torch.ops.aten
@@ -28,6 +26,9 @@ _INTERVAL_RULES = {
     getattr(operator, name): getattr(SymPyValueRangeAnalysis, name)
     for name in ("add", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 }
+# These give at most one entry for each element of their operands, broadcast together.
+_SELECTIONS = {aten.nonzero.default, aten.masked_select.default}
+_LARGEST_INT = 2**63 - 1
 
 
 class Sizes:
@@ -44,16 +45,17 @@ class Sizes:
         self.symbols: dict[str, Range] = {}
         self.inputs: list[InputInfo] = []
         self._declare_inputs(program)
+        self._bound_data_dependent_sizes(program.graph)
 
     def upper_bound(self, size: int | torch.SymInt) -> int | None:
         """The largest value that a size can take, or None if nothing limits it."""
-        upper = self._range_of(_expression(size), self._traced | self._ranges).upper
+        upper = self._range_of(expression_of(size), self._traced | self._ranges).upper
         return int(upper) if upper < int_oo else None
 
     def always_holds(self, condition: Any) -> bool:
         """Whether the ranges of the inputs and the bounds of tensors already ensure a condition."""
         if isinstance(condition, Node) and not _is_unchecked(condition):
-            expression = _expression(value_of(condition))
+            expression = expression_of(value_of(condition))
             return self._range_of(expression, self._ranges).lower == sympy.true
         return self._interval(condition).lower == sympy.true
 
@@ -76,26 +78,48 @@ class Sizes:
             expression, {s: ranges[s] for s in expression.free_symbols & set(ranges)}
         )
 
+    def _bound_data_dependent_sizes(self, graph: Graph) -> None:
+        """Tracing knows a limit only where it is a constant. These follow from other sizes."""
+        for node in graph.nodes:
+            bodies = graphs.bodies_of(node)
+            for body in bodies:
+                self._bound_data_dependent_sizes(body.graph)
+            for size, limits in _limits_set_by(node, bodies):
+                line = linear(expression_of(size))
+                bounds: Any = [self.upper_bound(limit) for limit in limits]
+                if line and has_free_unbacked_symbols(line[0]) and None not in bounds:
+                    symbol, scale, offset = line
+                    known = self._range_of(symbol, self._traced)
+                    upper = max((max(bounds) - offset) // scale, known.lower)
+                    self._traced[symbol] = ValueRanges(known.lower, min(known.upper, upper))
+
     def _declare_inputs(self, program: ExportedProgram) -> None:
-        axes = list(_dynamic_axes(program))
         # Sizes that follow from other symbols come last, once those symbols have ranges.
-        for name, _, axis, size in sorted(axes, key=lambda a: _linear(_expression(a[3])) is None):
+        for name, _, axis, size in sorted(
+            _dynamic_inputs(program), key=lambda a: (not linear(expression_of(a[3])), a[2] is None)
+        ):
             self._declare(size, name, axis)
         for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):
             value = node.meta.get("val")
             shape = list(map(self._extent, value.shape)) if torch.is_tensor(value) else None
-            self.inputs.append(InputInfo(name, shape))
+            number = self._extent(value) if isinstance(value, torch.SymInt) else None
+            self.inputs.append(InputInfo(name, shape, number if type(number) is Extent else None))
 
-    def _declare(self, size: torch.SymInt, input_name: str, axis: int) -> None:
-        symbol, scale, offset = _linear(_expression(size)) or (_expression(size), 1, 0)
+    def _declare(self, size: torch.SymInt, input_name: str, axis: int | None) -> None:
+        symbol, scale, offset = linear(expression_of(size)) or (expression_of(size), 1, 0)
         if symbol in self._names:
             return
         declared = self._declared_name(symbol)
         limits = self._range_of(symbol, self._traced | self._ranges)
         lower, upper = max(limits.lower, 0), limits.upper
-        if lower == 2 and not declared and (upper == int_oo or self._sources(symbol)):
+        if (derived := self._traced.get(expression_of(size))) and symbol.is_symbol:
+            # The range of a derived size has the minimum as declared. Its symbol's starts at 2.
+            lower = max(-((offset - derived.lower) // scale), 0)
+        if axis is None:  # A number takes no memory, so it needs no maximum.
+            lower = max(limits.lower, -_LARGEST_INT)
+        elif lower == 2 and not declared and (upper == int_oo or self._sources(symbol)):
             lower = 1  # Tracing assumes 2 where the user said nothing, and PyTorch then accepts 1.
-        if upper == int_oo:
+        if upper == int_oo and axis is not None:
             upper = (size.node.hint - offset) // scale
             warnings.warn(
                 f"Axis {axis} of input {input_name!r} is dynamic but has no maximum, so the "
@@ -105,7 +129,7 @@ class Sizes:
             )
         name = declared or str(symbol)
         self._names[symbol] = name
-        self.symbols[name] = Range(int(lower), int(upper))
+        self.symbols[name] = Range(int(lower), int(min(upper, _LARGEST_INT)))
         if symbol.is_symbol:
             self._ranges[symbol] = ValueRanges(lower, upper)
 
@@ -122,15 +146,42 @@ class Sizes:
         return None
 
     def _extent(self, size: int | torch.SymInt) -> int | Extent:
-        expression = _expression(size)
+        expression = expression_of(size)
         if expression.is_number:
             return int(expression)
-        symbol, scale, offset = _linear(expression) or (expression, 1, 0)
+        symbol, scale, offset = linear(expression) or (expression, 1, 0)
         return Extent(self._names[symbol], scale, offset)
 
 
+def _limits_set_by(node: Node, bodies: list[GraphModule]) -> Iterator[tuple[Any, list[Any]]]:
+    """Sizes, each with others whose largest it cannot pass once the node has run."""
+    result: Any = node.meta.get("val")
+    if node.target is aten._assert_scalar.default and isinstance(test := node.args[0], Node):
+        sides = value_of(test.args)
+        if test.target in (operator.le, operator.lt, operator.eq):
+            yield sides[0], [sides[1]]
+        if test.target in (operator.ge, operator.gt, operator.eq):
+            yield sides[1], [sides[0]]
+    elif node.target in _SELECTIONS:
+        shape = torch.broadcast_shapes(*(each.shape for each in value_of(node.args)))
+        yield result.shape[0], [math.prod(shape)]
+    elif node.target is aten.index.Tensor:
+        indices = [each for each in value_of(node.args[1]) if each is not None]
+        if all(each.dtype in (torch.bool, torch.uint8) for each in indices):
+            fresh = node.meta.get("unbacked_bindings", ())
+            yield from ((symbol, [indices[0].numel()]) for symbol in fresh)
+    elif node.target is aten.slice_copy.Tensor:
+        source, axis, *_ = value_of(tuple(graphs.arguments_of(node).values()))
+        yield result.shape[axis], [source.shape[axis]]
+    elif node.target is torch.ops.higher_order.cond:
+        branches = [value_of(graphs.results(body.graph)) for body in bodies]
+        for merged, *choices in zip(result, *branches, strict=True):
+            for place, size in dynamic_sizes(merged):
+                yield size, [each if place is None else each.shape[place] for each in choices]
+
+
 def is_static(tensor: torch.Tensor) -> bool:
-    return all(_expression(size).is_number for size in tensor.shape)
+    return all(expression_of(size).is_number for size in tensor.shape)
 
 
 def input_names(program: ExportedProgram) -> list[str]:
@@ -168,71 +219,39 @@ def assert_guards(program: ExportedProgram, guards: list[sympy.Expr]) -> None:
         return
     program.graph_module.meta["guards_asserted"] = True
     start = next(node for node in program.graph.nodes if node.op != "placeholder")
-    tracer = _SizeTracer(start)
-    symbols: dict[sympy.Symbol, Proxy] = {}
-    labels: dict[sympy.Symbol, sympy.Symbol] = {}
-    composite = []
-    for name, node, axis, size in _dynamic_axes(program):
-        actual: Any = Proxy(insert_call(start, aten.sym_size.int, node, axis), tracer)
-        label = sympy.Symbol(f"{name}.shape[{axis}]")
-        if linear := _linear(_expression(size)):
-            symbol, scale, offset = linear
-            plain = (scale, offset) == (1, 0)
-            symbols.setdefault(symbol, actual if plain else (actual - offset) // scale)
-            labels.setdefault(symbol, (label - offset) / scale)
-        else:
-            symbols[label] = actual
-            composite.append(sympy.Eq(label, _expression(size)))
+    reader, labels, composite = SizeReader(start), dict[sympy.Symbol, Any](), []
+    for name, node, axis, size in _dynamic_inputs(program):
+        symbol = reader.read(node, axis, expression_of(size))
+        _, scale, offset = linear(expression_of(size)) or (symbol, 1, 0)
+        label = sympy.Symbol(name if axis is None else f"{name}.shape[{axis}]")
+        labels.setdefault(symbol, (label - offset) / scale)
+        if symbol.is_Dummy:
+            composite.append(sympy.Eq(symbol, expression_of(size)))
     for guard in dict.fromkeys([*map(shape_env.replace, guards), *composite]):
-        if guard.free_symbols <= set(symbols) and (
+        if guard.free_symbols <= set(reader.known) and (
             guard in composite or shape_env._maybe_evaluate_static(guard, axioms=()) is None
         ):
-            condition = sympy_interp(PythonReferenceAnalysis, symbols, guard)
             message = f"The model was exported for sizes where {guard.xreplace(labels)}"
+            arguments = reader.compute(guard), message
             with program.graph.inserting_before(start):
-                program.graph.call_function(aten._assert_scalar.default, (condition.node, message))
+                program.graph.call_function(aten._assert_scalar.default, arguments)
 
 
-class _SizeTracer(GraphAppendingTracer):
-    """Records arithmetic on proxies ahead of one node."""
-
-    def __init__(self, before: Node) -> None:
-        super().__init__(before.graph)
-        self._before = before
-
-    def create_node(self, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> Node:  # type: ignore[override]
-        return insert_call(self._before, target, *args)
-
-
-def _dynamic_axes(program: ExportedProgram) -> Iterator[tuple[str, Node, int, torch.SymInt]]:
+def _dynamic_inputs(
+    program: ExportedProgram,
+) -> Iterator[tuple[str, Node, int | None, torch.SymInt]]:
     for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):
-        value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and not _expression(value).is_number:
-            raise UnsupportedError(
-                f"Input {name!r} is a dynamic Python int, and a .pte fixes every input that is "
-                "not a tensor. Pass it as a tensor, and read it with .item()."
-            )
-        for axis, size in enumerate(getattr(value, "shape", ())):
-            if not _expression(size).is_number:
-                yield name, node, axis, size
+        for axis, size in dynamic_sizes(node.meta.get("val")):
+            yield name, node, axis, size
 
 
 def _is_unchecked(node: Node) -> bool:
     """Whether a number comes from data, or from an input size that no one symbol determines."""
     if node.target is aten._local_scalar_dense.default:
         return True
-    if torch.is_tensor(value := value_of(node)):
-        sizes = map(_expression, value.shape if node.op == "placeholder" else ())
-        return has_free_unbacked_symbols(value) or not all(s.is_number or _linear(s) for s in sizes)
+    value = node.meta.get("val")
+    if node.op == "placeholder" or node.target is operator.getitem or torch.is_tensor(value):
+        sizes = [size for _, size in dynamic_sizes(value)] if node.op == "placeholder" else []
+        composite = not all(linear(expression_of(size)) for size in sizes)
+        return composite or has_free_unbacked_symbols(value)
     return any(map(_is_unchecked, node.all_input_nodes))
-
-
-def _expression(value: Any) -> Any:
-    return value.node.expr if hasattr(value, "node") else sympy.sympify(value)
-
-
-def _linear(expression: sympy.Expr) -> tuple[sympy.Symbol, int, int] | None:
-    """The parts of `scale * symbol + offset`, if the expression has that form."""
-    offset, term = expression.as_coeff_Add()
-    scale, symbol = term.as_coeff_Mul()
-    return (symbol, int(scale), int(offset)) if symbol.is_symbol and scale > 0 else None

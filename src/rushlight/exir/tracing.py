@@ -1,5 +1,6 @@
 """The two traces of an export: capturing the module, and decomposing it to Core ATen."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -11,8 +12,11 @@ from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
+from rushlight.exir import assertions, recurrent
 from rushlight.exir.graphs import arguments_of, fake_mode_of, place
 
 aten = torch.ops.aten
@@ -85,15 +89,43 @@ def capture(
             f"The example inputs must be a tuple, such as (x,), not {type(args).__name__}."
         )
     with failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"):
-        return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+        args, kwargs = _unshared((tuple(args), kwargs and _in_declared_order(module, kwargs)))
+        with recurrent.traced_as_scans(), assertions.recording_messages() as messages:
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    program.graph_module.meta[assertions.MESSAGES] = messages
+    return program
+
+
+def _unshared(inputs: Any) -> Any:
+    """Tracing would take two examples that are one tensor for one input, and ignore the other."""
+    seen = set()
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        memory = StorageWeakRef(tensor.untyped_storage())
+        shared = memory in seen
+        seen.add(memory)
+        return tensor.detach().clone() if shared else tensor
+
+    return pytree.tree_map_only(torch.Tensor, own, inputs)
+
+
+def _in_declared_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A method takes its keyword inputs by position too, in the order that they are traced in."""
+    declared = inspect.signature(module.forward).parameters
+    return {name: kwargs[name] for name in declared if name in kwargs} | kwargs
 
 
 def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
     table = torch.export.default_decompositions()
     table.update(get_decompositions(_ALSO_DECOMPOSED) | _RESPELLED)
+    table.update(recurrent.DECOMPOSITIONS)
     for operator in [*_NEVER_DECOMPOSED, *preserved]:
         table.pop(operator, None)
-    with failures_as_export_errors("PyTorch could not decompose the program"), _retracing(program):
+    with (
+        failures_as_export_errors("PyTorch could not decompose the program"),
+        _retracing(program),
+        recurrent.traced_as_scans(but=preserved),
+    ):
         return program.run_decompositions(table)
 
 

@@ -36,12 +36,21 @@ class InputInfo:
     value: Extent | None = None  # for an integer input that may vary
 
 
+@dataclass(frozen=True)
+class Assertion:
+    """A `select_copy` in chain 0 whose index is 0 if a check holds, and else out of range."""
+
+    instruction: int
+    message: str
+
+
 @dataclass
 class MethodInfo:
     inputs: list[InputInfo] = field(default_factory=list)
     symbols: dict[str, Range] = field(default_factory=dict)
     # For each instruction of chain 0, its module's path in the user's model; "" is the root.
     modules: list[str] = field(default_factory=list)
+    assertions: list[Assertion] | None = None
 
 
 @dataclass
@@ -101,6 +110,7 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
 
 def _convert_object(record: Any, value: dict[str, Any], where: str) -> Any:
     fields = dataclasses.fields(record)
+    value = {item.name: None for item in fields if item.default is None} | value
     value = {item.name: None for item in fields if item.default is None} | value
     if missing := [item.name for item in fields if item.name not in value]:
         raise ValueError(f"{where} lacks {', '.join(missing)}")

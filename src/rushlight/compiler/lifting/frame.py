@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rushlight.compiler.artifact import Source, State
-from rushlight.compiler.dtypes import FLOATS, DType
+from rushlight.compiler.dtypes import COMPLEXES, FLOATS, DType
 from rushlight.compiler.ir.graph import (
     Buffer,
     Given,
@@ -19,7 +19,7 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import dense_strides
-from rushlight.compiler.lifting.variables import ScalarVariable, Variable
+from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.operators.conditions import Refusal, require
 from rushlight.compiler.operators.views import permute, reshape
 from rushlight.formats import schema
@@ -31,7 +31,8 @@ Location = tuple[int, int]
 
 def element_type(declared: schema.Tensor) -> DType:
     dtype = numpy_dtype(declared.scalar_type)
-    require(dtype.kind in "biuc" or dtype in FLOATS, f"tensors of type {dtype} are not supported")
+    supported = dtype.kind in "biu" or dtype in FLOATS or dtype in COMPLEXES
+    require(supported, f"tensors of type {dtype} are not supported")
     return dtype
 
 
@@ -77,7 +78,7 @@ class Frame:
         stored: dict[Source, Tensor],
     ) -> None:
         self.declared = [value.val for value in plan.values]
-        self.variables: dict[int, Variable | ScalarVariable] = {}
+        self.variables: dict[int, Variable | IntegerVariable | ScalarVariable] = {}
         self._file = file
         self._method = method
         self._stored = stored

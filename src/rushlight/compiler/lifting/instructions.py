@@ -11,6 +11,7 @@ from rushlight.formats.metadata import MethodInfo
 from rushlight.formats.pte import ProgramFile
 
 STORE_ROW = "executorch_prim::et_copy_index.tensor"
+EMPTY = "aten::empty.out"
 _VIEW = "executorch_prim::et_view.default"
 _BUILT_IN_NAMESPACES = ("aten::", "dim_order_ops::", "executorch_prim::")
 
@@ -24,6 +25,7 @@ class Instructions:
         self.plan = plan
         self.info = file.metadata.methods.get(plan.name, MethodInfo())
         self.calls = [each.instr_args for each in plan.chains[0].instructions]
+        self.assertions = {each.instruction: each.message for each in self.info.assertions or ()}
         self.jumps = {
             position: call.destination_instruction
             for position, call in enumerate(self.calls)

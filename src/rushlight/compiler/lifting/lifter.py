@@ -18,38 +18,39 @@ from rushlight.compiler.ir.graph import (
     Return,
     Step,
     Tensor,
+    compute,
     needed_by,
 )
-from rushlight.compiler.ir.index import Index, Symbol, upper
+from rushlight.compiler.ir.index import Index, Symbol, Symbolic
 from rushlight.compiler.ir.term import find
 from rushlight.compiler.lifting.boundary import Boundary
 from rushlight.compiler.lifting.frame import Frame, element_type
 from rushlight.compiler.lifting.instructions import (
+    EMPTY,
     STORE_ROW,
     Instructions,
     changes_first_argument,
     refuse_missing_operators,
 )
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
-from rushlight.compiler.lifting.variables import ScalarVariable, Variable
+from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.lifting.xnnpack.delegate import open_delegate
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
     Refusal,
     require,
-    require_at_most,
     require_same_shape,
     site,
 )
 from rushlight.compiler.operators.reductions import truth
 from rushlight.compiler.operators.registry import Declared
 from rushlight.compiler.operators.scalars import item
-from rushlight.compiler.operators.views import converted, narrow
+from rushlight.compiler.operators.views import converted
 from rushlight.errors import UnsupportedError
 from rushlight.formats import schema, xnnpack
 from rushlight.formats.pte import ProgramFile
 
-_SCALAR_TYPES = {schema.Int: INT64, schema.Bool: BOOL, schema.Double: FLOAT64}
+_SCALAR_TYPES = {schema.Bool: BOOL, schema.Double: FLOAT64}
 
 
 def lift(file: ProgramFile) -> list[Method]:
@@ -136,11 +137,13 @@ class _Lifter:
         if isinstance(declared, schema.Tensor):
             bounds, dtype = tuple(declared.sizes), element_type(declared)
             frame.variables[number] = Variable(bounds, dtype, varying, self._sizes, self._add)
+        elif isinstance(declared, schema.Int):
+            frame.variables[number] = IntegerVariable(self._sizes, self._add)
         else:
             require(type(declared) in _SCALAR_TYPES, "only tensors and numbers can be reassigned")
             dtype = _SCALAR_TYPES[type(declared)]
             cell = Variable((), dtype, varying, self._sizes, self._add)
-            frame.variables[number] = ScalarVariable(cell, dtype, self._sizes)
+            frame.variables[number] = ScalarVariable(cell, dtype)
         if starts_set:
             frame.write(number, initial)
 
@@ -196,6 +199,9 @@ class _Lifter:
     def _run(self, position: int, instruction: schema.InstructionArguments) -> None:
         place = self._code.place(position)
         match instruction:
+            case schema.KernelCall(_, [_, _, index, _, _]) if position in self._code.assertions:
+                self.origin = f"a check in {place}"
+                self._assert(self._frame.read(index), self._code.assertions[position])
             case schema.KernelCall():
                 name = self._code.name(instruction)
                 self.origin = f"{name} in {place}"
@@ -211,6 +217,10 @@ class _Lifter:
                 self.origin = place
                 self._jump(self._frame.read(condition), destination)
 
+    def _assert(self, index: Any, message: str) -> None:
+        require(isinstance(index, int | Symbolic | Expr), "its condition must be a number")
+        self.guard(as_expr(index).eq(0), Problem(self.origin, (message,)))
+
     def _kernel(self, name: str, read: list[int], written: list[int]) -> None:
         if changes_first_argument(name):
             self._mutated.update(written)
@@ -223,8 +233,14 @@ class _Lifter:
         results = self._evaluate(OPERATORS[name], [self._frame.read(n) for n in read], written)
         require(len(results) == len(written), f"it has {len(results)} results, not {len(written)}")
         for number, result in zip(written, results, strict=True):
-            if result is not None:
-                self._frame.write(number, self._conformed(result, self._frame.declared[number]))
+            if result is None:
+                continue
+            result = self._conformed(result, self._frame.declared[number])
+            if name == EMPTY and isinstance(stack := self._frame.variables.get(number), Variable):
+                stack.reserve(result.shape)
+                self._frame.note_written(number, stack)
+            else:
+                self._frame.write(number, result)
         return None
 
     def _store_row(self, written: list[int], arguments: list[Any]) -> None:
@@ -262,14 +278,9 @@ class _Lifter:
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")
         require(result.rank == len(declared.sizes), "its result is declared with another rank")
-        for size, bound in zip(result.shape, declared.sizes, strict=True):
-            if upper(size) > bound:
-                self._sizes.limit(size, bound)
-                require_at_most(size, bound, "a size of {} is over the program's bound of {}")
-        # A size worked out to be at most 1, as by `x[:, :1]`, must broadcast like a fixed 1.
-        for dim, size in enumerate(result.shape):
-            if declared.sizes[dim] == 1 and not isinstance(size, int | Symbol):
-                result = narrow(result, dim, 0, 1)
+        shape = tuple(map(self._sizes.within, result.shape, declared.sizes))
+        if shape != result.shape:
+            result = compute(shape, result.dtype, lambda *i, whole=result: whole[i])
         result = converted(result, element_type(declared))
         self._add(result)
         return result

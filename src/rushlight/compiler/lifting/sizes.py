@@ -12,9 +12,10 @@ from rushlight.compiler.ir.expression import Const, Expr, as_expr
 from rushlight.compiler.ir.graph import Assign, Guard, Method, Shape
 from rushlight.compiler.ir.index import Index, Symbol, lower, terms_of, upper
 from rushlight.compiler.ir.term import free, substitute
-from rushlight.compiler.operators.conditions import site
+from rushlight.compiler.operators.conditions import require_at_most, site
 
 LARGEST = (1 << 63) - 1
+_SLACK = 4
 
 
 class Learned(Exception):
@@ -114,13 +115,18 @@ class Sizes:
                 self._knowledge.equal_to[symbol.slot] = -rest // factor
                 raise Learned
 
-    def limit(self, size: Index, bound: int) -> None:
-        """Narrow the symbol that `size` grows with, so that it cannot pass `bound`."""
+    def within(self, size: Index, bound: int) -> Index:
+        """`size`, held to a bound: by narrowing the symbol that it grows with, or as a new one."""
+        if upper(size) <= bound:
+            return size
         if line := self._line(size):
             symbol, factor, rest = line
             if factor > 0 and isinstance(rest, int) and lower(size) <= bound < upper(size):
                 self._knowledge.at_most[symbol.slot] = (bound - rest) // factor
                 raise Learned
+        require_at_most(size, bound, "a size of {} is over the program's bound of {}")
+        # Bounds worked out from an expression can be loose, or too large to allocate.
+        return size if upper(size) <= _SLACK * bound else self.of_value(as_expr(size), 0, bound)
 
     def _line(self, size: Index) -> tuple[Symbol, int, Index] | None:
         """`size` as `factor * symbol + rest`, for its youngest symbol."""

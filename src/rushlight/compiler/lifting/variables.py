@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from rushlight.compiler.dtypes import INT64, DType
 from rushlight.compiler.ir.expression import as_expr
-from rushlight.compiler.ir.graph import Given, Shape, Store, Tensor, compute, private
+from rushlight.compiler.ir.graph import Assign, Given, Shape, Store, Tensor, compute, private
 from rushlight.compiler.ir.index import Index, maximum
 from rushlight.compiler.lifting.sizes import LARGEST, Learned, Sizes
-from rushlight.compiler.operators.conditions import require, require_at_most
+from rushlight.compiler.operators.conditions import require, require_at_most, require_same_shape
 from rushlight.compiler.operators.elementwise import Scalar
 from rushlight.compiler.operators.scalars import item
 from rushlight.compiler.operators.views import converted, unsqueeze
@@ -34,9 +34,10 @@ class Variable:
     ) -> None:
         self._bounds, self._dtype, self._varying = bounds, dtype, varying
         self._sizes, self._add = sizes, add
-        self._lengths = {dim: _cell((), INT64) for dim in sorted(varying)}
+        self._lengths = {dim: IntegerVariable(sizes, add) for dim in sorted(varying)}
         self._elements: Tensor | None = None
         self._snapshot: tuple[int, Tensor] | None = None
+        self._reserved: Shape | None = None
 
     def read(self) -> Tensor:
         elements = self._elements
@@ -45,7 +46,7 @@ class Variable:
         if self._snapshot is None or self._snapshot[0] != self._sizes.block:
             shape = list(elements.shape)
             for dim, length in self._lengths.items():
-                shape[dim] = self._sizes.of_value(length[()], 0, self._bounds[dim])
+                shape[dim] = length.read(0, self._bounds[dim])
             self._snapshot = self._sizes.block, compute(shape, self._dtype, lambda *i: elements[i])
             self._add(self._snapshot[1])
         return self._snapshot[1]
@@ -53,12 +54,22 @@ class Variable:
     def write(self, value: Tensor) -> None:
         self._store(value, value.shape, (0,) * value.rank)
 
+    def reserve(self, shape: Shape) -> None:
+        """Take a shape, and leave the elements to `write_row`."""
+        self._reserved = shape
+        self._store(None, shape, ())
+
     def write_row(self, row: Tensor, position: Index) -> None:
-        """Set one row, and end the first axis there."""
-        self._vary(0)
+        """Set one row. Unless a shape is reserved, the first axis ends there."""
+        if (shape := self._reserved) is None:
+            self._vary(0)
+            last: Index = self._bounds[0] - 1
+            shape = (maximum(position + 1, 0), *row.shape)
+        else:
+            require_same_shape(row.shape, shape[1:], "a row and the rows before it")
+            last = shape[0] - 1
         require(as_expr(position) >= 0, "a row cannot be stored at {}", position)
-        require_at_most(position, self._bounds[0] - 1, "row {} is past the last, {}")
-        shape = (maximum(position + 1, 0), *row.shape)
+        require_at_most(position, last, "row {} is past the last, {}")
         self._store(unsqueeze(row, 0), shape, (position,) + (0,) * row.rank)
 
     def _vary(self, dim: int) -> None:
@@ -67,7 +78,7 @@ class Variable:
             self._sizes.forget()
             raise Learned
 
-    def _store(self, part: Tensor, shape: Shape, corner: Shape) -> None:
+    def _store(self, part: Tensor | None, shape: Shape, corner: Shape) -> None:
         require(len(shape) == len(self._bounds), "a value is declared with another rank")
         if self._elements is None:
             room = (self._bounds[d] if d in self._varying else n for d, n in enumerate(shape))
@@ -77,20 +88,32 @@ class Variable:
                 require_at_most(size, self._bounds[dim], "a size of {} is over the bound of {}")
             elif size != self._elements.shape[dim]:
                 self._vary(dim)
-        lengths = [compute((), INT64, lambda size=shape[dim]: size) for dim in self._lengths]
-        values = tuple(private(each) for each in (converted(part, self._dtype), *lengths))
-        cells = (self._elements, *self._lengths.values())
-        self._add(Store(values, cells, (corner, *[()] * len(lengths))))
+        for dim, length in self._lengths.items():
+            length.write(shape[dim])
+        if part is not None:
+            self._add(Store((private(converted(part, self._dtype)),), (self._elements,), (corner,)))
         self._snapshot = None
 
 
+class IntegerVariable:
+    """An integer in a word of the context, which no kernel is needed to change."""
+
+    def __init__(self, sizes: Sizes, add: Callable[..., None]) -> None:
+        self._word, self._sizes, self._add = sizes.unchecked(), sizes, add
+
+    def read(self, least: int = -LARGEST - 1, greatest: int = LARGEST) -> Index:
+        return self._sizes.of_value(as_expr(self._word), least, greatest)
+
+    def write(self, value: Scalar) -> None:
+        self._add(Assign(as_expr(value, INT64), self._word))
+
+
 class ScalarVariable:
-    def __init__(self, cell: Variable, dtype: DType, sizes: Sizes) -> None:
-        self._cell, self._dtype, self._sizes = cell, dtype, sizes
+    def __init__(self, cell: Variable, dtype: DType) -> None:
+        self._cell, self._dtype = cell, dtype
 
     def read(self) -> Scalar:
-        value = as_expr(item(self._cell.read()), self._dtype)
-        return self._sizes.of_value(value, -LARGEST - 1, LARGEST) if self._dtype == INT64 else value
+        return as_expr(item(self._cell.read()), self._dtype)
 
     def write(self, value: Scalar) -> None:
         self._cell.write(compute((), self._dtype, lambda: value))

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,19 +11,20 @@ from torch._higher_order_ops.executorch_call_delegate import executorch_call_del
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs, shapes
 from rushlight.exir.config import ExecutorchBackendConfig
-from rushlight.exir.emit import scalars
+from rushlight.exir.emit import boxed, scalars
+from rushlight.exir.emit.control import CONTROL_FLOW
 from rushlight.exir.emit.out_variants import out_variant
 from rushlight.exir.emit.plan import PlanBuilder, Slot
 from rushlight.exir.emit.storage import Storage, trained_names
 from rushlight.exir.emit.trees import dump_tree
 from rushlight.formats import schema
-from rushlight.formats.metadata import MethodInfo
+from rushlight.formats.metadata import Assertion, MethodInfo
 
 aten = torch.ops.aten
 
@@ -41,17 +42,15 @@ class MethodEmitter:
         self.sources: list[Node] = []
         self._program, self._storage, self._config = program, storage, config
         self._planning = config.planning_for(name)
-        self._builder = PlanBuilder(storage)
+        self.builder = PlanBuilder(storage)
         self._sizes = shapes.Sizes(program)
         self._slots: dict[Node, Any] = {}
-        self._results = set(graphs.results(program.graph))
+        self._results: set[Node] = set()
+        self._open: list[Node] = []
+        self._assertions: list[Assertion] = []
 
         inputs = [self._input(node) for node in graphs.user_inputs(program)]
-        needed = self._needed_nodes()
-        for node in program.graph.nodes:
-            if node in needed and node.op in ("call_function", "call_module", "call_method"):
-                with self._emitting(node):
-                    self._slots[node] = self._call(node)
+        self._emit_calls(program.graph)
         outputs: list[Slot] = []
         with self._emitting(program.graph.output_node()):
             outputs = self._outputs()
@@ -61,38 +60,56 @@ class MethodEmitter:
             self._lookup(list(graphs.stored_tensors(program)))
 
         trees = schema.ContainerMetadata(*map(dump_tree, program.call_spec))
-        self.plan = self._builder.finish(name, inputs, outputs, trees, self._planning.alignment)
+        self.plan = self.builder.finish(name, inputs, outputs, trees, self._planning.alignment)
         if config.emit_stacktrace:
             self.plan.chains[0].stacktrace = [_frames(node) for node in self.sources]
         modules = [graphs.module_path(node) for node in self.sources]
         self.info = MethodInfo(self._sizes.inputs, self._sizes.symbols, modules)
+        self.info.assertions = self._assertions or None
+
+    def inline(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        self._slots.update(zip(graphs.placeholders(graph), arguments, strict=True))
+        self._emit_calls(graph)
+        return self._lookup(graphs.results(graph))
+
+    def _emit_calls(self, graph: Graph) -> None:
+        self._results.update(graphs.results(graph))
+        needed = self._needed_nodes(graph)
+        for node in graph.nodes:
+            if node in needed and node.op in ("call_function", "call_module", "call_method"):
+                with self._emitting(node):
+                    self._slots[node] = self._call(node)
 
     @contextmanager
     def _emitting(self, node: Node) -> Iterator[None]:
+        self._attribute_instructions()
+        self._open.append(node)
         try:
             yield
         except UnsupportedError as error:
             self.problems.append((str(error), node))
             self._slots[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
-        self.sources += [node] * (len(self._builder.instructions) - len(self.sources))
+        self._attribute_instructions()
+        self._open.pop()
+
+    def _attribute_instructions(self) -> None:
+        self.sources += self._open[-1:] * (len(self.builder.instructions) - len(self.sources))
 
     def _stand_in(self, example: Any) -> Slot:
         """A value in place of one that could not be emitted, so that later nodes are still seen."""
         try:
-            slot = self._allocate(example)
+            slot = self.allocate(example)
         except UnsupportedError:
-            slot = self._builder.tensor(torch.float32, [0])
-        if isinstance(tensor := self._builder.values[slot.index].val, schema.Tensor):
-            shape = self._builder.literal(tensor.sizes, torch.ListType.ofInts())
-            self._builder.call(
-                "aten::empty", "out", [shape, self._builder.literal(None), slot, slot]
-            )
+            slot = self.builder.tensor(torch.float32, [0])
+        if isinstance(tensor := self.builder.values[slot.index].val, schema.Tensor):
+            shape = self.builder.literal(tensor.sizes, torch.ListType.ofInts())
+            self.builder.call("aten::empty", "out", [shape, self.builder.literal(None), slot, slot])
         return slot
 
-    def _needed_nodes(self) -> set[Node]:
+    def _needed_nodes(self, graph: Graph) -> set[Node]:
         """Every node but the assertions that the file's ranges enforce, and what only they use."""
         needed: set[Node] = set()
-        for node in reversed(self._program.graph.nodes):
+        for node in reversed(graph.nodes):
             if node.target is aten._assert_scalar.default:
                 keep = not self._sizes.always_holds(node.args[0])
             else:
@@ -106,7 +123,9 @@ class MethodEmitter:
 
     def _slot_of(self, node: Node) -> Any:
         if node in self._storage.stored:
-            return self._builder.stored(self._storage.stored[node])
+            return self.builder.stored(self._storage.stored[node])
+        if node.op == "get_attr":
+            return graphs.attribute_of(node)
         if node not in self._slots:
             raise UnsupportedError(f"{node.name}, which is neither a tensor nor a number")
         return self._slots[node]
@@ -114,26 +133,28 @@ class MethodEmitter:
     def _input(self, node: Node) -> Slot:
         with self._emitting(node):
             example = node.meta.get("val")
-            self._slots[node] = self._allocate(example, self._planning.alloc_graph_input)
+            self._slots[node] = self.allocate(example, self._planning.alloc_graph_input)
         return self._slots[node]
 
-    def _allocate(self, example: Any, planned: bool = True) -> Slot:
+    def allocate(self, example: Any, planned: bool = True) -> Slot:
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
-            return self._builder.literal(example.node.pytype(example.node.hint or 0))
+            return self.builder.literal(example.node.pytype(example.node.hint or 0))
         if not isinstance(example, torch.Tensor):
-            return self._builder.literal(example)
+            return self.builder.literal(example)
         sizes: Any = [self._sizes.upper_bound(size) for size in example.shape]
         if None in sizes:
             raise UnsupportedError(
-                "a size that depends on data and has no upper bound "
+                "a size that depends on an input's value and has no upper bound "
                 "(give it one with torch._check(size <= limit))"
             )
-        return self._builder.tensor(example.dtype, sizes, shapes.is_static(example), planned)
+        return self.builder.tensor(example.dtype, sizes, shapes.is_static(example), planned)
 
     def _call(self, node: Node) -> Any:
         target: Any = node.target
         if target is executorch_call_delegate:
             return self._delegate(node)
+        if target in CONTROL_FLOW:
+            return CONTROL_FLOW[target](self, node, *self._lookup(node.args))
         if isinstance(target, HigherOrderOperator):
             if target.name().startswith("auto_functionalized"):
                 raise UnsupportedError(f"{node.args[0]}, a custom operator that changes its inputs")
@@ -142,10 +163,14 @@ class MethodEmitter:
             container, key = self._lookup(node.args)
             return container[key]
         if target is aten._assert_scalar.default:
-            return scalars.emit_assertion(self._builder, *self._lookup(node.args))
+            condition, message = self._lookup(node.args)
+            scalars.emit_assertion(self.builder, condition, message)
+            return self._assertions.append(Assertion(len(self.builder.instructions) - 1, message))
+        if boxed.needs_boxing(target, node.args, node.meta.get("val")):
+            return boxed.emit_boxed(self.builder, target, self._lookup(node.args), node.meta["val"])
         if scalars.is_scalar_operation(target):
             args = self._lookup(node.args)
-            return scalars.emit_scalar_operation(self._builder, target, args, node.meta["val"])
+            return scalars.emit_scalar_operation(self.builder, target, args, node.meta["val"])
         # A result needs memory of its own: write-backs and the next call reuse its source's.
         aliases = self._config.remove_view_copy and node not in self._results
         if target is aten.view_copy.default and aliases:
@@ -165,7 +190,7 @@ class MethodEmitter:
         if variant is None and functional.namespace in ("aten", "prims"):
             raise UnsupportedError(f"{functional}, which has no out variant")
 
-        builder, declared = self._builder, (variant or functional)._schema
+        builder, declared = self.builder, (variant or functional)._schema
         given = graphs.arguments_of(node)
         if functional.namespace == "aten":
             given["non_blocking"] = False  # It means nothing on a CPU, and ExecuTorch refuses True.
@@ -176,7 +201,7 @@ class MethodEmitter:
         ]
         # An out variant needs a tensor even for a result that was not asked for.
         unused = lambda: builder.tensor(next(filter(torch.is_tensor, leaves)).dtype, [0])  # noqa: E731
-        result = pytree.tree_map(lambda e: unused() if e is None else self._allocate(e), example)
+        result = pytree.tree_map(lambda e: unused() if e is None else self.allocate(e), example)
         outs = result if len(functional._schema.returns) > 1 else [result]
         args += [out if isinstance(out, Slot) else builder.tensor_list(out) for out in outs]
         args.append(result if isinstance(result, Slot) else builder.tensor_list(result))
@@ -189,23 +214,23 @@ class MethodEmitter:
 
     def _view(self, node: Node) -> Slot:
         source, sizes = self._lookup(tuple(graphs.arguments_of(node).values()))
-        shape = self._builder.literal(sizes, torch.ListType.ofInts())
-        view = self._allocate(node.meta["val"], planned=False)
-        self._builder.alias(view, source)
-        self._builder.call("executorch_prim::et_view", "default", [source, shape, view])
+        shape = self.builder.literal(sizes, torch.ListType.ofInts())
+        view = self.allocate(node.meta["val"], planned=False)
+        self.builder.alias(view, source)
+        self.builder.call("executorch_prim::et_view", "default", [source, shape, view])
         return view
 
     def _delegate(self, node: Node) -> Any:
         lowered = graphs.attribute_of(node.all_input_nodes[0])
         inputs = pytree.tree_leaves(self._lookup(node.args[1:]))
-        args = [self._builder.literal(value) for value in inputs]
-        result = pytree.tree_map(self._allocate, node.meta["val"])
+        args = [self.builder.literal(value) for value in inputs]
+        result = pytree.tree_map(self.allocate, node.meta["val"])
         payload = schema.BackendDelegateDataReference(
             schema.DataLocation.INLINE, self._storage.payloads.add(lowered.processed_bytes)
         )
         specs = [schema.CompileSpec(spec.key, spec.value) for spec in lowered.compile_specs]
         delegate = schema.BackendDelegate(lowered.backend_id, payload, specs)
-        self._builder.call_delegate(delegate, args + pytree.tree_leaves(result))
+        self.builder.call_delegate(delegate, args + pytree.tree_leaves(result))
         return result
 
     def _outputs(self) -> list[Slot]:
@@ -226,25 +251,25 @@ class MethodEmitter:
         for spec, target, value in zip(specs, targets, values, strict=True):
             if target is not None:
                 destination = self._slot_of(target)
-                blocking = self._builder.literal(False)
-                self._builder.call("aten::copy_", "", [destination, value, blocking, destination])
+                blocking = self.builder.literal(False)
+                self.builder.call("aten::copy_", "", [destination, value, blocking, destination])
                 if spec.kind == OutputKind.USER_INPUT_MUTATION:
                     outputs.append(destination)
             else:
                 outputs.append(value)
                 if not self._planning.alloc_graph_output:
-                    self._builder.unplan(value)
+                    self.builder.unplan(value)
         return outputs + [self._slot_of(stored[name]) for name in trained_names(program)]
 
     def _settled(self, result: Any) -> Slot:
         """A result's slot. Inputs and stored tensors are copied: they are not ours to hand out."""
-        slot = self._builder.literal(self._lookup(result))
+        slot = self.builder.literal(self._lookup(result))
         if not (isinstance(result, Node) and result.op == "placeholder"):
             return slot
         if not torch.is_tensor(result.meta.get("val")):
             return slot
-        copy = self._allocate(result.meta["val"])
-        self._builder.call("aten::clone", "out", [slot, self._builder.literal(None), copy, copy])
+        copy = self.allocate(result.meta["val"])
+        self.builder.assign(copy, slot)
         return copy
 
 

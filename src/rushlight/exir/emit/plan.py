@@ -1,5 +1,8 @@
 """Building one execution plan: its values, its instructions and its memory."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,7 +64,7 @@ class PlanBuilder:
     def stored(self, item: Stored) -> Slot:
         if item not in self._stored:
             slot = self.tensor(item.tensor.dtype, list(item.tensor.shape), planned=False)
-            tensor = self._tensor_at(slot.index)
+            tensor = self.tensor_at(slot.index)
             tensor.data_buffer_idx = self._storage.data_index(item)
             if item.name is not None:
                 tensor.extra_tensor_info = schema.ExtraTensorInfo(fully_qualified_name=item.name)
@@ -91,6 +94,11 @@ class PlanBuilder:
                 return self.add(schema.Bool(bool(value)))
             case int() if -(2**63) <= value < 2**63:
                 return self.add(schema.Int(value))
+            case complex() if isinstance(kind, torch.NumberType):
+                # The format has no complex values, so an instruction makes one from its parts.
+                args = [*map(self.literal, (value.real, value.imag)), self.add(schema.Double(0.0))]
+                self.call("aten::Complex", "float", args)
+                return args[-1]
             case str():
                 return self.add(schema.String(value))
             case torch.dtype():
@@ -130,6 +138,47 @@ class PlanBuilder:
         self._keep_alive(call.args)
         self.instructions.append(schema.Instruction(call))
 
+    def assign(self, variable: Slot, value: Slot) -> None:
+        """Copy a number, or a tensor's shape and elements."""
+        if isinstance(self.values[variable.index].val, schema.Tensor):
+            self.call("aten::clone", "out", [value, self.literal(None), variable, variable])
+        else:
+            self.instructions.append(
+                schema.Instruction(schema.MoveCall(value.index, variable.index))
+            )
+
+    def duplicate(self, variable: Slot) -> Slot:
+        """A copy of a number or of a planned tensor, which later assignments leave alone."""
+        copy = self.add(replace(self.values[variable.index].val))  # type: ignore[type-var]
+        if block := self._blocks.get(variable.index):
+            now = len(self.instructions)
+            self._blocks[copy.index] = Block(block.size, now, now)
+        self.assign(copy, variable)
+        return copy
+
+    def jump_unless(self, condition: Any, destination: int = -1) -> schema.JumpFalseCall:
+        """A jump. `land` gives one that goes forward its destination."""
+        jump = schema.JumpFalseCall(self.literal(condition).index, destination)
+        self._keep_alive([jump.cond_value_index])
+        self.instructions.append(schema.Instruction(jump))
+        return jump
+
+    def land(self, jump: schema.JumpFalseCall) -> None:
+        jump.destination_instruction = len(self.instructions)
+
+    @contextmanager
+    def loop(self) -> Iterator[Callable[[Any], None]]:
+        """Repeat what is added inside. Call the result with a condition to leave if it is false."""
+        start, exits = len(self.instructions), list[schema.JumpFalseCall]()
+        older = list(self._blocks.values())
+        yield lambda condition: exits.append(self.jump_unless(condition))
+        for block in older:
+            if block.last >= start:  # The next trip reads it again.
+                block.last = len(self.instructions)
+        self.jump_unless(False, start)
+        for jump in exits:
+            self.land(jump)
+
     def alias(self, view: Slot, source: Slot) -> None:
         """Keep the source's memory for as long as the view is in use."""
         if block := self._block_of(source.index):
@@ -150,7 +199,7 @@ class PlanBuilder:
             elif block := self._block_of(index):
                 block.last = len(self.instructions)
 
-    def _tensor_at(self, index: int) -> Any:
+    def tensor_at(self, index: int) -> Any:
         return self.values[index].val
 
     def finish(
@@ -187,7 +236,7 @@ class PlanBuilder:
         start = state if self._storage.state_arena == 1 else 0
         size = start + place_blocks(list(self._blocks.values()), alignment)
         for index, block in self._blocks.items():
-            self._tensor_at(index).allocation_info = _allocation(1, start + block.offset)
+            self.tensor_at(index).allocation_info = _allocation(1, start + block.offset)
         if has_state and self._storage.state_arena == 2:
             return [0, size, state]
         return [0, size] if has_state or self._blocks else [0]

@@ -1,0 +1,77 @@
+"""A model's own checks, each as an `_assert_scalar` with its message."""
+
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.exir import graphs
+
+aten = torch.ops.aten
+
+MESSAGES = "check_messages"
+
+
+@contextmanager
+def recording_messages() -> Iterator[dict[str, str]]:
+    """Tracing keeps the condition of a `torch._check`, but not what the model says about it."""
+    check, messages = torch._check_with, dict[str, str]()
+
+    def recorded(error_type: type, cond: Any, message: Callable[[], str] | None) -> None:
+        # The frames are this one, `torch._check` or one of its kin, and their caller.
+        caller = sys._getframe(2)
+        package = caller.f_globals.get("__name__", "").partition(".")[0]
+        if isinstance(cond, torch.SymBool) and package != "torch":
+            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
+            with cond.node.shape_env.suppress_guards():
+                text = str(message()) if callable(message) else line and f"{line} fails"
+            messages.setdefault(_key(cond), text)
+        check(error_type, cond, message)  # type: ignore[arg-type]
+
+    with mock.patch.object(torch, "_check_with", recorded):
+        yield messages
+
+
+def restore_messages(program: ExportedProgram, messages: dict[str, str]) -> None:
+    for node in graphs.all_nodes(program.graph):
+        condition = node.target is aten._assert_scalar.default and graphs.value_of(node.args[0])
+        if isinstance(condition, torch.SymBool) and (text := messages.get(_key(condition))):
+            node.update_arg(1, text)
+    program.graph_module.meta[MESSAGES] = messages
+
+
+def _key(condition: torch.SymBool) -> str:
+    """The same for `n > 0` and `1 <= n`, since tracing rewrites one as the other."""
+    relation = condition.node._expr
+    if not isinstance(relation, sympy.core.relational._Inequality):
+        return str(relation.canonical if relation.is_Relational else relation)
+    margin = relation.gts - relation.lts
+    return str(margin - 1 if margin.is_integer and relation.rel_op in ("<", ">") else margin)
+
+
+def make_scalar(program: ExportedProgram) -> None:
+    """Read the condition of each check on a tensor, and drop the checks on memory layout."""
+    for node in graphs.all_nodes(program.graph):
+        if node.target in (aten._assert_async.default, aten._assert_async.msg):
+            tensor, message, *_ = *node.args, "A tensor that must be true is false"
+            truth = graphs.insert_call(node, aten.ne.Scalar, tensor, 0)
+            with node.graph.inserting_before(node):
+                holds = node.graph.call_function(aten._local_scalar_dense.default, (truth,))
+                check = node.graph.call_function(aten._assert_scalar.default, (holds, message))
+            holds.meta, check.meta = graphs.origin(node) | {"val": True}, graphs.origin(node)
+            node.graph.erase_node(node)
+        elif node.target is aten._assert_scalar.default and _reads_layout(node):
+            node.graph.erase_node(node)
+
+
+def _reads_layout(node: Node) -> bool:
+    numbers = (each for each in node.all_input_nodes if not torch.is_tensor(each.meta.get("val")))
+    layout = aten.sym_storage_offset.default, aten.sym_stride.int
+    return node.target in layout or any(map(_reads_layout, numbers))
