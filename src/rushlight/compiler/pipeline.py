@@ -14,8 +14,11 @@ from rushlight.compiler.passes.attention import recognise_attention
 from rushlight.compiler.passes.canonicalise import canonicalise
 from rushlight.compiler.passes.constants import find_constants, fold_constants
 from rushlight.compiler.passes.fusion import fuse_epilogues, inline_pointwise
+from rushlight.compiler.passes.integer_products import multiply_integers
+from rushlight.compiler.passes.integer_storage import keep_integers
 from rushlight.compiler.passes.layout import lay_out
 from rushlight.compiler.passes.memory import plan_weights
+from rushlight.compiler.passes.requantization import simplify_requantization
 from rushlight.compiler.passes.tiling import tile_products
 from rushlight.compiler.target import Target
 from rushlight.errors import InputError
@@ -43,18 +46,20 @@ def _each(rewrite: Callable[[Method], None]) -> Callable[[Graphs], None]:
     return run
 
 
-def _tile(graphs: Graphs) -> None:
-    for method in graphs.methods:
-        tile_products(method, graphs.target)
+def _each_for_target(rewrite: Callable[[Method, Target], None]) -> Callable[[Graphs], None]:
+    return lambda graphs: _each(lambda method: rewrite(method, graphs.target))(graphs)
 
 
 PASSES = (
     Pass("canonicalise", _each(canonicalise)),
+    Pass("keep_integers", _each(keep_integers)),
     Pass("find_constants", _each(find_constants), optional=False),
     Pass("recognise_attention", _each(recognise_attention)),
     Pass("inline_pointwise", _each(inline_pointwise)),
     Pass("fuse_epilogues", _each(fuse_epilogues)),
-    Pass("tile_products", _tile, optional=False),
+    Pass("multiply_integers", _each_for_target(multiply_integers)),
+    Pass("simplify_requantization", _each(simplify_requantization)),
+    Pass("tile_products", _each_for_target(tile_products), optional=False),
     Pass("fold_constants", lambda g: fold_constants(g.methods, g.prepare), optional=False),
     Pass("lay_out", lambda g: lay_out(g.methods, g.prepare), optional=False),
 )

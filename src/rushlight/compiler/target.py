@@ -1,5 +1,7 @@
 """What the compiler knows about a processor."""
 
+import ctypes
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -7,22 +9,37 @@ import llvmlite.binding as llvm
 from rushlight.errors import InputError
 
 
+class Dot(NamedTuple):
+    """An instruction that multiplies runs of small integers and sums each run into an int32."""
+
+    intrinsic: str | None
+    """None for the generic form."""
+    depth: int
+    left: str
+    right: str
+    accumulates: bool = True
+    rows: int = 1
+    """Rows of the left operand that one instruction takes."""
+
+
 class Target(NamedTuple):
     name: str
     triple: str
     cpu: str
-    """LLVM's name for the instruction set."""
+    """LLVM's name for the basic instruction set."""
     features: tuple[str, ...]
-    """What a host must report to run this target's code."""
+    """What a host must have to run this target's code."""
     lanes: int
     """float32 values in a vector register."""
     registers: int
     """Vector registers free for a tile and its operands."""
     cache_bytes: int
     """The cache that each core has to itself, on the smaller processors of the kind."""
+    dots: tuple[Dot, ...]
+    """Best first. The last takes one row."""
 
     def lanes_of(self, itemsize: int) -> int:
-        return self.lanes * 4 // max(itemsize, 4)
+        return max(self.lanes * 4 // max(itemsize, 4), 1)
 
     @property
     def architecture(self) -> str:
@@ -38,25 +55,92 @@ def _triple(architecture: str) -> str:
     return host if _architecture(host) == architecture else f"{architecture}-unknown-linux-gnu"
 
 
-_AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+def _pairs(intrinsic: str | None) -> tuple[Dot, ...]:
+    """Without VNNI, x86's byte products saturate. Widened to 16 bits, they are exact."""
+    return (Dot(intrinsic, 2, "int16", "int16", accumulates=False),)
+
+
+def _vnni(bits: int) -> tuple[Dot, ...]:
+    return (Dot(f"llvm.x86.avx512.vpdpbusd.{bits}", 4, "uint8", "int8"),)
+
+
+def _extended(target: Target, name: str, feature: str, dots: tuple[Dot, ...]) -> Target:
+    return target._replace(name=name, features=(*target.features, feature), dots=dots)
+
+
+_AVX2 = Target(
+    name="avx2",
+    triple=_triple("x86_64"),
+    cpu="x86-64-v3",
+    features=("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe"),
+    lanes=8,
+    registers=16,
+    cache_bytes=512 << 10,
+    dots=_pairs("llvm.x86.avx2.pmadd.wd"),
+)
+_AVX512 = Target(
+    name="avx512",
+    triple=_triple("x86_64"),
+    cpu="x86-64-v4",
+    features=(*_AVX2.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    lanes=16,
+    registers=32,
+    cache_bytes=1 << 20,
+    dots=_pairs("llvm.x86.avx512.pmaddw.d.512"),
+)
+_NEON = Target(
+    name="neon",
+    triple=_triple("aarch64"),
+    cpu="generic",
+    features=(),
+    lanes=4,
+    registers=32,
+    cache_bytes=256 << 10,
+    dots=(Dot(None, 1, "int16", "int16", accumulates=False),),
+)
+_BASELINE = Target(
+    name="baseline",
+    triple=llvm.get_process_triple(),
+    cpu="",
+    features=(),
+    lanes=4,
+    registers=14,  # without a fused multiply-add, each product takes a register of its own
+    cache_bytes=256 << 10,
+    dots=_pairs(None),
+)
+_SDOT = Dot("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, "int8", "int8")
+_SMMLA = Dot("llvm.aarch64.neon.smmla.v4i32.v16i8", 8, "int8", "int8", rows=2)
+_NEON_DOT = _extended(_NEON, "neon-dot", "dotprod", (_SDOT,))
 
 TARGETS = {
     target.name: target
     for target in (
-        Target("avx512", _triple("x86_64"), "x86-64-v4", _AVX512, 16, 32, 1 << 20),
-        Target("avx2", _triple("x86_64"), "x86-64-v3", _AVX2, 8, 16, 512 << 10),
-        Target("neon", _triple("aarch64"), "generic", (), 4, 32, 256 << 10),
-        # Without a fused multiply-add, each product takes a register of its own.
-        Target("baseline", llvm.get_process_triple(), "", (), 4, 14, 256 << 10),
+        _extended(_AVX512, "avx512-vnni", "avx512vnni", _vnni(512)),
+        _AVX512,
+        _extended(_AVX2, "avx2-vnni", "avxvnni", _vnni(256)),
+        _AVX2,
+        _extended(_NEON_DOT, "neon-i8mm", "i8mm", (_SMMLA, _SDOT)),
+        _NEON_DOT,
+        _NEON,
+        _BASELINE,
     )
 }
+
+
+def _host_features(architecture: str) -> dict[str, bool]:
+    if architecture == "x86_64":
+        return llvm.get_host_cpu_features()
+    if (architecture, sys.platform) == ("aarch64", "linux"):
+        # AT_HWCAP and AT_HWCAP2, which LLVM does not report in full.
+        first, second = map(ctypes.CDLL(None).getauxval, (16, 26))
+        return {"dotprod": bool(first >> 20 & 1), "i8mm": bool(second >> 13 & 1)}
+    return {"dotprod": sys.platform == "darwin"}  # every Arm Mac has it
 
 
 def host_targets() -> list[Target]:
     """The targets that this processor can run, fastest first."""
     architecture = _architecture(llvm.get_process_triple())
-    reported = llvm.get_host_cpu_features() if architecture == "x86_64" else {}
+    reported = _host_features(architecture)
     return [
         target
         for target in TARGETS.values()

@@ -16,7 +16,11 @@ def object_code(module: ir.Module, target: Target) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=target.cpu,
+        features=",".join(f"+{name}" for name in target.features),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
     )
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.data_layout = str(machine.target_data)

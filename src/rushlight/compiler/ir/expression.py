@@ -168,6 +168,8 @@ GREATEST_NUMBER = Reducer("greatest_number", GREATEST.identity, values.at_least)
 """Skips NaN, and is quicker for it."""
 DOT = Reducer("dot", SUM.identity, operator.add)
 """Sums the product of two operands."""
+INTEGER_DOT = Reducer("integer_dot", SUM.identity, operator.add)
+"""Likewise, for bytes that are packed for a tile. A third operand scales each product."""
 ATTEND = Reducer("attend", SUM.identity, operator.add)
 """Sums its second operand, weighted by the softmax of its first."""
 ATTEND_OR_ZERO = Reducer("attend_or_zero", SUM.identity, operator.add)
@@ -202,7 +204,8 @@ class Reduce(Expr):
             both = {**values, **dict(zip(self.axes, axes, strict=True))}
             return [substitute(operand, both) for operand in self.operands]
 
-        return reduce(self.reducer, [axis.extent for axis in self.axes], renamed)
+        result = reduce(self.reducer, [axis.extent for axis in self.axes], renamed)
+        return Reduce(self.dtype, *result.args[1:])
 
     def __repr__(self) -> str:
         ranges = ", ".join(f"{axis} < {axis.extent}" for axis in self.axes)
@@ -229,10 +232,7 @@ def as_index(expr: Expr) -> "Index | None":
 def _unified(operands: Sequence[Any]) -> list[Any]:
     """Numbers and indices take the type of the first expression; anything else passes as it is."""
     dtype = next((each.dtype for each in operands if isinstance(each, Expr)), INT64)
-    return [
-        as_expr(each, dtype) if isinstance(each, _NUMBERS) else each
-        for each in operands
-    ]
+    return [as_expr(each, dtype) if isinstance(each, _NUMBERS) else each for each in operands]
 
 
 def apply(function: Callable[..., Value], *operands: Any, dtype: DType | None = None) -> Expr:
@@ -336,6 +336,18 @@ def reduce(
     named = {axis: Axis(next(names), axis.extent) for axis in axes}
     renamed = (substitute(operand, named) for operand in operands)
     return Reduce(dtype, reducer, tuple(named.values()), *renamed)
+
+
+def reduce_over(
+    reducer: Reducer, axes: Sequence[Axis], *operands: Expr, dtype: DType | None = None
+) -> Expr:
+    """As `reduce`, for operands that are already written in terms of some axes."""
+
+    def element(*indices: Index) -> list[Expr]:
+        return [substitute(each, dict(zip(axes, indices, strict=True))) for each in operands]
+
+    result = reduce(reducer, [axis.extent for axis in axes], element)
+    return result if dtype is None else Reduce(dtype, *result.args[1:])
 
 
 def cost(part: Term) -> int:

@@ -11,6 +11,7 @@ from rushlight.compiler.ir.expression import Expr, Load, Reduce, as_expr, cast
 from rushlight.compiler.ir.index import Axis, Index, Symbol, product, upper
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.language.values import Value
+from rushlight.compiler.target import Dot
 
 Shape: TypeAlias = tuple[Index, ...]
 
@@ -24,6 +25,11 @@ class Tiling(NamedTuple):
 
     rows: int
     vectors: int
+    dot: Dot | None = None
+    """For integers, the instruction."""
+    group: int = 0
+    """The depth that shares one scale, where scales change along it."""
+    nibbles: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,8 +86,7 @@ class Assembly:
     corners: tuple[Shape, ...]
 
     def __str__(self) -> str:
-        pairs = zip(self.operands, self.corners, strict=True)
-        return ", ".join(f"{piece.name} at {list(corner)}" for piece, corner in pairs)
+        return f"in place: {', '.join(piece.name for piece in self.operands)}"
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """Quantization as expressions. Operators build them here, so that passes can take them apart."""
 
 import operator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rushlight.compiler.dtypes import FLOAT32, INT8, INT32, DType
+from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT8, INT32, DType
 from rushlight.compiler.ir.expression import Apply, Const, Expr, Operand, apply, as_expr, cast
 from rushlight.compiler.ir.index import Index
 from rushlight.compiler.language.maths import costs
@@ -31,7 +31,8 @@ def round_within(steps: Value, least: Value, greatest: Value) -> Value:
 
 @costs(3)
 def centre(stored: Value, zero: Value, width: str) -> Value:
-    return (stored.astype(INT32) - zero).astype(FLOAT32)
+    wide = stored.astype(INT32)
+    return (wide if zero.literal == 0 else wide - zero).astype(FLOAT32)
 
 
 def _nibble(byte: Value, shift: Value) -> Value:
@@ -42,7 +43,8 @@ def quantized(
     x: Expr, scale: Operand, zero: Operand, least: int, greatest: int, dtype: DType
 ) -> Expr:
     """`clamp(round(x / scale) + zero, least, greatest)`, with PyTorch's rounding."""
-    inverse = 1 / scale if isinstance(scale, float) and scale else 1 / as_expr(scale, FLOAT32)
+    known = number(as_expr(scale, FLOAT64))
+    inverse = 1 / known if known else 1 / as_expr(scale, FLOAT32)
     limits = (_less(limit, as_expr(zero, INT32)) for limit in (least, greatest))
     steps = cast(x, FLOAT32) * inverse
     return apply(narrow, steps, *limits, as_expr(zero, INT32), dtype, dtype=dtype)
@@ -75,7 +77,7 @@ class Dequantized(NamedTuple):
         return dequantized(stored, self.scale, self.zero, self.four_bits)
 
 
-def arguments_of(function: object, expr: object) -> tuple[Expr, ...]:
+def arguments_of(function: object, expr: object) -> tuple[Any, ...]:
     """The arguments, if `expr` applies that function; otherwise none."""
     return expr.arguments if isinstance(expr, Apply) and expr.function is function else ()
 

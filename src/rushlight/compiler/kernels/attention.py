@@ -160,7 +160,7 @@ class Attention(Kernel):
     def _mix(
         self, code: Evaluator, weights: Pointer, state: Pointer, batch: Point, first_key: Index
     ) -> None:
-        (rows, vectors), lanes = self._mixing, self._lanes
+        rows, vectors, lanes = self._mixing.rows, self._mixing.vectors, self._lanes
         with code.loop(self._value_panels) as panel:
             start = code.address(state, panel * self._value_width)
             sums = Sums(

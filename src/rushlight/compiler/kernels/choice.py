@@ -16,6 +16,7 @@ from rushlight.compiler.ir.graph import (
 )
 from rushlight.compiler.ir.index import Axis, Index, product
 from rushlight.compiler.kernels.attention import Attention
+from rushlight.compiler.kernels.integer_product import IntegerProduct
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.loops import Loops
 from rushlight.compiler.kernels.nest import Lowering, Nest
@@ -78,7 +79,9 @@ class Chooser:
         if isinstance(computation, RowCall):
             return Rows(computation)
         if computation.tilings:
-            kind = Product if len(computation.tilings) == 1 else Attention
+            if len(computation.tilings) > 1:
+                return Attention(computation, self._target)
+            kind = IntegerProduct if computation.tilings[0].dot else Product
             return kind(computation, self._target)
         if Window.suits(computation):
             return Window(computation, self._target)

@@ -11,7 +11,7 @@ from functools import reduce
 from operator import add, mul
 from typing import Any
 
-from rushlight.compiler.dtypes import INT64, UINT64
+from rushlight.compiler.dtypes import INT64, UINT64, extremes
 from rushlight.compiler.ir.expression import (
     DOT,
     Apply,
@@ -280,8 +280,9 @@ class Evaluator:
         given, size = self.value(data), self.value(extent)
         index = values.where(given < 0, given + size, given) if wraps else given
         outside = index.astype(UINT64) >= size.astype(UINT64)
-        with self.function.when(outside):
-            self._fail(problem, (given, size))
+        with self.function.when(outside.any()):
+            culprit = values.where(outside, given, extremes(INT64)[0]).fold(values.at_least)
+            self._fail(problem, (culprit, size))
         return values.where(outside, 0, index)
 
     def load(self, read: Read) -> Value:

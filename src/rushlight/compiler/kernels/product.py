@@ -4,6 +4,8 @@ A task is one tile of rows by one block of panels. The rows stay in the first-le
 the block streams from the second, where consecutive tasks find it again.
 """
 
+from collections.abc import Callable
+
 from rushlight.compiler.ir.expression import Reduce, cost, work
 from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
 from rushlight.compiler.ir.term import find, substitute, walk
@@ -32,7 +34,7 @@ class Product(Kernel):
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest = nest
         (self._dot,), (self._tiling,) = find(Reduce, nest.body), nest.tilings
-        self._batch, self._rows, column = roles(nest.axes, *self._dot.operands)
+        self._batch, self._rows, column = roles(nest.axes, *self._dot.operands[:2])
         assert column is not None
         self._column = column
         self._height = product(axis.extent for axis in self._rows)
@@ -42,7 +44,7 @@ class Product(Kernel):
         self._depth = upper(product(axis.extent for axis in self._dot.axes))
         outer = [axis.extent for axis in self._batch]
         row_tiles = ceil_divide(self._height, self._tiling.rows)
-        panel_bytes = max(self._depth * self._width * self._dot.dtype.itemsize, 1)
+        panel_bytes = max(self._depth * self._width * self._dot.operands[1].dtype.itemsize, 1)
         blocks = max(
             ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
             ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), 1)),
@@ -57,21 +59,33 @@ class Product(Kernel):
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         *outer, block, row_tile = task
         batch = dict(zip(self._batch, outer, strict=True))
-        left, right = self._dot.operands
-        first_row = row_tile * self._tiling.rows
-        rows = [self._row(batch, first_row + n) for n in range(self._tiling.rows)]
-        first = block * self._block
+        first_row, first = row_tile * self._tiling.rows, block * self._block
+        multiply_panel = self._multiplier(code, batch, first_row, scratch)
         with code.loop(self._panels, first, minimum(first + self._block, self._panels)) as panel:
-            columns = column_vectors(panel, self._tiling.vectors, self._lanes)
-            lefts = [substitute(left, row) for row in rows]
-            rights = [substitute(right, batch | {self._column: column}) for column in columns]
-            tile = multiply(code, self._dot.axes, lefts, rights, self._lanes)
+            tile = multiply_panel(panel)
             if self._finishes_in_registers():
-                for row, sums in zip(rows, tile, strict=True):
+                columns = column_vectors(panel, self._tiling.vectors, self._lanes)
+                for number, sums in enumerate(tile):
+                    row = self._row(batch, first_row + number)
                     for column, total in zip(columns, sums, strict=True):
                         self._finish(code, row | {self._column: column}, total)
             else:
                 self._finish_row_by_row(code, tile, batch, first_row, panel)
+
+    def _multiplier(
+        self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer
+    ) -> Callable[[Index], Tile]:
+        """A function that generates the sums of these rows and one panel."""
+        left, right = self._dot.operands
+        rows = (self._row(batch, first_row + number) for number in range(self._tiling.rows))
+        lefts = [substitute(left, row) for row in rows]
+
+        def multiply_panel(panel: Index) -> Tile:
+            columns = column_vectors(panel, self._tiling.vectors, self._lanes)
+            rights = [substitute(right, batch | {self._column: column}) for column in columns]
+            return multiply(code, self._dot.axes, lefts, rights, self._lanes)
+
+        return multiply_panel
 
     def _row(self, batch: Point, position: Index) -> Point:
         return batch | row_point(self._rows, self._height, position)
@@ -83,7 +97,7 @@ class Product(Kernel):
     def _finish_row_by_row(
         self, code: Evaluator, tile: Tile, batch: Point, first_row: Index, panel: Index
     ) -> None:
-        (rows, vectors), extent = self._tiling, self._column.extent
+        rows, vectors, extent = self._tiling.rows, self._tiling.vectors, self._column.extent
         sums = stack_array(code.function, self._dot.dtype, rows * self._width)
         spill(tile, sums, self._width)
         with code.loop(rows) as number:

@@ -15,7 +15,6 @@ from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lane
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, multiply_add
-from rushlight.compiler.target import Target
 
 Point = dict[Axis, Index]
 Tile = list[list[Value]]
@@ -36,12 +35,14 @@ def roles(
 
 
 def best_tiling(
-    height: Index, width: Index, lanes: int, target: Target, rows: int | None = None
+    height: Index, width: Index, lanes: int, registers: int, together: int = 1, rows: int = 0
 ) -> Tiling:
+    """`together` rows share an instruction. `rows` fixes their count."""
+
     def cycles(tiling: Tiling) -> float:
         # Two multiply-adds and two loads a cycle, with a latency of four. Vectors cost a little
         # more than broadcasts, since they stream from the second-level cache.
-        step = max(tiling.rows * tiling.vectors / 2, sum(tiling) / 2, 4)
+        step = max(tiling.rows * tiling.vectors / 2, (tiling.rows + tiling.vectors) / 2, 4)
         step += 0.2 * tiling.vectors + 0.05 * tiling.rows
         return (
             step
@@ -51,10 +52,10 @@ def best_tiling(
 
     candidates = (
         Tiling(count, vectors)
-        for count in ([rows] if rows else range(1, _MOST_ROWS + 1))
+        for count in ([rows] if rows else range(together, _MOST_ROWS + 1, together))
         for vectors in range(1, _MOST_VECTORS + 1)
         # One row uses each vector once, straight from memory.
-        if count * vectors + (vectors if count > 1 else 1) + 1 <= target.registers
+        if count * vectors + (vectors * together if count > 1 else 1) + 1 <= registers
     )
     return min(candidates, key=cycles)
 
@@ -75,15 +76,22 @@ def column_vectors(panel: Index, vectors: int, lanes: int) -> list[Index]:
     return [(panel * vectors + number) * lanes + lane(lanes) for number in range(vectors)]
 
 
+def _multiply_add(total: Value, left: Value, right: Value) -> Value:
+    return multiply_add(left, right, total)
+
+
 class Sums:
-    def __init__(self, initial: Tile) -> None:
+    def __init__(
+        self, initial: Tile, step: Callable[[Value, Value, Value], Value] = _multiply_add
+    ) -> None:
         self._sums = [[Variable(value) for value in row] for row in initial]
+        self._step = step
 
     def add(self, lefts: Sequence[Callable[[], Value]], rights: Sequence[Value]) -> None:
         for row, left in zip(self._sums, lefts, strict=True):
             spread = left().broadcast(rights[0].lanes)
             for total, right in zip(row, rights, strict=True):
-                total.set(multiply_add(spread, right, total.get()))
+                total.set(self._step(total.get(), spread, right))
 
     def tile(self) -> Tile:
         return [[total.get() for total in row] for row in self._sums]

@@ -31,7 +31,7 @@ class Window(Kernel):
     def __init__(self, nest: Nest, target: Target) -> None:
         (*self._outer, self._slide, self._vector), self._destination, self._body = arranged(nest)
         (self._reduction,) = find(Reduce, self._body)
-        self._lanes = target.lanes_of(self._reduction.dtype.itemsize)
+        self._lanes = max(target.lanes * 4 // self._reduction.dtype.itemsize, 1)
         length = self._slide.extent
         # Half of the registers hold sums; the fewest groups are shared out evenly.
         most = min(target.registers // 2, 8)

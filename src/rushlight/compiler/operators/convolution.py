@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rushlight.compiler.dtypes import DType, working_type
 from rushlight.compiler.ir.expression import DOT, Expr, reduce
-from rushlight.compiler.ir.graph import Assembly, Tensor, compute, private
+from rushlight.compiler.ir.graph import Assembly, Tensor, compute
 from rushlight.compiler.ir.index import Index, flatten, product, unflatten, upper
 from rushlight.compiler.operators.conditions import require, require_equal, require_same_shape
 from rushlight.compiler.operators.joining import padded
@@ -41,10 +41,7 @@ def _forward(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int) 
     require_equal(filters // groups * groups, filters, "whole groups of filters and their count")
     sizes = weight.shape[2:]
     outer = (x.shape[0], *(w.count(n) for w, n in zip(windows, x.shape[2:], strict=True)))
-    depthwise = channels == 1 and filters == groups
-    source = _with_margins(x, windows, depthwise)
-    if depthwise:
-        weight = moved(private(moved(weight, 0, -1), row_major=True), -1, 0)
+    source = _with_margins(x, windows, interleave=channels == 1 and filters == groups)
 
     def element(n: Index, *rest: Index) -> Expr:
         *at, group, column = rest

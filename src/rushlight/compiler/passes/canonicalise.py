@@ -2,6 +2,7 @@
 
 from rushlight.compiler.ir.expression import Const, Load, Lookup, Position
 from rushlight.compiler.ir.graph import Formula, Given, Method, Step, Tensor, compute
+from rushlight.compiler.ir.quantization import as_dequantized
 from rushlight.compiler.ir.term import Term, find, rewrite
 
 
@@ -10,7 +11,9 @@ def is_view(tensor: Tensor) -> bool:
     formula = tensor.formula
     if formula is None or tensor.private:
         return False
-    return isinstance(formula.body, Load | Const | Position) and not find(Lookup, formula.body)
+    # A dequantized tensor is never stored: whatever reads it converts the integers itself.
+    cheap = isinstance(formula.body, Load | Const | Position) or as_dequantized(formula.body)
+    return bool(cheap) and not find(Lookup, formula.body)
 
 
 def reads_a_variable(tensor: Tensor) -> bool:

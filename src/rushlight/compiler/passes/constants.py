@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rushlight.compiler.ir.expression import Load
+from rushlight.compiler.ir.expression import Load, cost
 from rushlight.compiler.ir.graph import (
     Assembly,
     Formula,
@@ -17,10 +17,12 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import Symbol
-from rushlight.compiler.ir.term import Term, free, rewrite
+from rushlight.compiler.ir.term import Term, free, rewrite, walk
 
 # Folding keeps a result only if it is about the size of its operands, or no larger than this.
 _SMALL_BYTES = 1 << 16
+# Tables of costly functions, such as sines for positions, may be larger.
+_TABLE_BYTES, _COSTLY = 1 << 23, 16
 
 
 def depends_on_sizes(tensor: Tensor) -> bool:
@@ -39,7 +41,9 @@ def _is_constant(tensor: Tensor) -> bool:
     if depends_on_sizes(tensor) or not all(each.constant for each in tensor.operands):
         return False
     operand_bytes = sum(each.most_bytes for each in tensor.operands)
-    return tensor.most_bytes <= max(2 * operand_bytes, _SMALL_BYTES)
+    parts = walk(tensor.formula.body) if tensor.formula else ()
+    is_table = any(cost(part) >= _COSTLY for part in parts)
+    return tensor.most_bytes <= max(2 * operand_bytes, _TABLE_BYTES if is_table else _SMALL_BYTES)
 
 
 def find_constants(method: Method) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from rushlight.compiler.artifact import Slot
-from rushlight.compiler.ir.expression import DOT, Load, Reduce
+from rushlight.compiler.ir.expression import DOT, Load
 from rushlight.compiler.ir.graph import (
     Assembly,
     Buffer,
@@ -16,7 +16,7 @@ from rushlight.compiler.ir.graph import (
     Update,
 )
 from rushlight.compiler.ir.index import Axis, Quotient, dense_strides, offset_of, terms_of, upper
-from rushlight.compiler.ir.term import find, free
+from rushlight.compiler.ir.term import free
 from rushlight.compiler.kernels.arrangement import by_pace
 
 Order = tuple[int, ...]
@@ -50,7 +50,11 @@ def _natural_order(tensor: Tensor, orders: dict[Tensor, Order]) -> Order:
 
 def _loop_order(formula: Formula, orders: dict[Tensor, Order]) -> Sequence[Axis]:
     """Products run in the order of their axes; anything else follows its largest operand."""
-    if not formula.loads or any(each.reducer is DOT for each in find(Reduce, formula.body)):
+    if (
+        not formula.loads
+        or formula.tilings
+        or any(each.reducer is DOT for each in formula.reductions)
+    ):
         return formula.axes
     load = max(formula.loads, key=lambda each: (len(each.free), upper(each.tensor.count)))
     strides = dense_strides(load.tensor.shape, orders[load.tensor])

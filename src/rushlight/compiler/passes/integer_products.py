@@ -1,0 +1,192 @@
+"""Turns a product of dequantized operands into a product of integers, scaled afterwards.
+
+    sum((a - za) * sa * (b - zb) * sb) = sa * sb * (sum((a - za) * b) - zb * sum(a - za))
+
+The left operand is shifted into the type that the target's instruction takes, and what remains of
+its zero point is multiplied by the sums of the weights, which are constant.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rushlight.compiler.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
+from rushlight.compiler.ir import term
+from rushlight.compiler.ir.expression import (
+    DOT,
+    INTEGER_DOT,
+    SUM,
+    Expr,
+    apply,
+    as_expr,
+    cast,
+    reduce_over,
+    where,
+)
+from rushlight.compiler.ir.graph import Formula, Method, Tensor, Tiling
+from rushlight.compiler.ir.index import (
+    Axis,
+    Index,
+    ceil_divide,
+    flatten,
+    minimum,
+    product,
+    unflatten,
+    upper,
+)
+from rushlight.compiler.ir.quantization import (
+    WHOLE_TYPE,
+    Dequantized,
+    as_dequantized,
+    centre,
+    number,
+)
+from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.kernels.arrangement import split
+from rushlight.compiler.kernels.tile import best_tiling, roles
+from rushlight.compiler.passes.packing import packed, panel_column, side_tensor, tabulated
+from rushlight.compiler.target import Target
+
+_DEEPEST = (1 << 31) // (255 * 255)
+"""Beyond this, int32 could overflow."""
+_MOST_TAPS = (1 << 24) // (255 * 255)
+"""Up to this, float32 holds every sum exactly."""
+_SHORTEST_RUN = 8
+
+
+def multiply_integers(method: Method, target: Target) -> None:
+    for tensor in method.tensors:
+        formula = tensor.formula
+        if formula is None or len(formula.reductions) != 1:
+            continue
+        (dot,) = formula.reductions
+        if dot.reducer is not DOT:
+            continue
+        depth, operands = split(dot.axes, dot.operands)
+        left, right = map(as_dequantized, operands)
+        if left is None or right is None or not (_is_bytes(left) and _is_bytes(right)):
+            continue
+        if (left.scale.free | left.zero.free | right.zero.free).isdisjoint(depth):
+            found = _Product(tensor, formula, depth, left, right).rewritten(target)
+            if found is not None:
+                body = term.replace(formula.body, dot, found[0])
+                tensor.definition = replace(formula, body=body, tilings=found[1])
+    method.tidy()
+
+
+def _is_bytes(operand: Dequantized) -> bool:
+    return operand.stored.dtype in (INT8, UINT8) and abs(number(operand.zero) or 0) < 256
+
+
+def _in_type(operand: Dequantized, dtype: np.dtype) -> tuple[Expr, Expr]:
+    """The operand's integers in `dtype`, and the zero point that they then have."""
+    stored, zero = operand.stored, operand.zero
+    if dtype == INT16:
+        return cast(stored, dtype) - cast(zero, dtype), as_expr(0, INT32)
+    if dtype == stored.dtype:
+        return stored, zero
+    shift, known = 128 if dtype == UINT8 else -128, number(zero)
+    return cast(stored, dtype) ^ 128, zero + shift if known is None else as_expr(
+        known + shift, INT32
+    )
+
+
+class _Product:
+    def __init__(
+        self,
+        user: Tensor,
+        formula: Formula,
+        depth: list[Axis],
+        left: Dequantized,
+        right: Dequantized,
+    ) -> None:
+        self._user, self._axes, self._left, self._right = user, formula.axes, left, right
+        self._batch, self._rows, self._column = roles(formula.axes, left.stored, right.stored)
+        if (
+            upper(depth[-1].extent) < _SHORTEST_RUN
+            and right.scale.free.isdisjoint(depth)
+            and len(depth) > 2
+        ):
+            depth = [depth[-1], *depth[:-1]]  # a picture's few channels lie in planes
+        self._depth = depth
+        self._count = product(axis.extent for axis in depth)
+
+    def rewritten(self, target: Target) -> tuple[Expr, tuple[Tiling, ...]] | None:
+        left, right = self._left, self._right
+        if self._column is None:
+            return self._depthwise()
+        height = product(axis.extent for axis in self._rows)
+        form = next(each for each in target.dots if each.rows <= max(upper(height), 1))
+        scaled = [n for n, axis in enumerate(self._depth) if axis in right.scale.free]
+        group = product(axis.extent for axis in self._depth[scaled[-1] + 1 :]) if scaled else 0
+        weights, weight_zero = _in_type(right, INT8)
+        symmetric = number(weight_zero) == 0
+        nibbles = right.four_bits and right.stored.dtype == INT8
+        whole_steps = isinstance(group, int) and group % (form.depth << nibbles) == 0
+        # Nibbles are multiplied as 16 times their value, which is no more than a byte holds.
+        if upper(self._count) > _DEEPEST or not whole_steps or (group and not symmetric):
+            return None
+        spare = (not form.accumulates) + 2 * nibbles
+        tiling = best_tiling(
+            height, self._column.extent, target.lanes, target.registers - spare, form.rows
+        )
+        tiling = tiling._replace(dot=form, group=upper(group), nibbles=nibbles)
+        width = tiling.vectors * target.lanes
+        inputs, zero = _in_type(left, np.dtype(form.left))
+        operands = [inputs, self._packed_weights(weights, tiling, width)]
+        if group:
+            scales = packed(self._user, right.scale, self._batch, self._column, self._depth, width)
+            total = reduce_over(INTEGER_DOT, self._depth, *operands, scales, dtype=FLOAT32)
+            if number(zero) != 0:
+                total -= cast(zero, FLOAT32) * self._sum(right.of(right.stored))
+            return total * left.scale, (tiling,)
+        total = reduce_over(INTEGER_DOT, self._depth, *operands, dtype=INT32)
+        if number(zero) != 0:
+            total -= zero * self._sum(cast(weights, INT32))
+        if not symmetric:
+            total -= weight_zero * self._sum(cast(left.stored, INT32) - left.zero)
+        return cast(total, FLOAT32) * (left.scale * right.scale), (tiling,)
+
+    def _sum(self, expr: Expr) -> Expr:
+        return tabulated(self._user, reduce_over(SUM, self._depth, expr), self._axes)
+
+    def _depthwise(self) -> tuple[Expr, tuple[Tiling, ...]] | None:
+        """No run of products shares a lane, so a float multiply-add is the quickest exact one."""
+        left, right = self._left, self._right
+        if upper(self._count) > _MOST_TAPS or not right.scale.free.isdisjoint(self._depth):
+            return None
+        weights = apply(centre, right.stored, right.zero, WHOLE_TYPE, dtype=FLOAT32)
+        total = reduce_over(DOT, self._depth, cast(left.stored, FLOAT32), weights)
+        if number(left.zero) != 0:
+            total -= cast(left.zero, FLOAT32) * self._sum(weights)
+        return total * (left.scale * right.scale), ()
+
+    def _packed_weights(self, weights: Expr, tiling: Tiling, width: int) -> Expr:
+        """By panel, step, column and run. With nibbles, two steps share their bytes."""
+        assert tiling.dot is not None and self._column is not None
+        column, run, extents = self._column, tiling.dot.depth, [a.extent for a in self._depth]
+        outer = [axis for axis in self._batch if axis in weights.free]
+        stride = run << tiling.nibbles
+
+        def element(*i: Index) -> Expr:
+            *batch, panel, step, within, place = i
+            point = dict(zip(outer, batch, strict=True))
+            point[column] = panel_column(column, panel, within, width)
+
+            def weight(position: Index) -> Expr:
+                at = unflatten(minimum(position, self._count - 1), extents)
+                value = substitute(weights, point | dict(zip(self._depth, at, strict=True)))
+                return where(as_expr(position) < self._count, value, 0)
+
+            first = step * stride + place
+            return (
+                (weight(first) & 15) | (weight(first + run) * 16)
+                if tiling.nibbles
+                else weight(first)
+            )
+
+        panels, steps = ceil_divide(column.extent, width), ceil_divide(self._count, stride)
+        shape = (*(axis.extent for axis in outer), panels, steps, width, run)
+        position = flatten(self._depth, extents)
+        pack = side_tensor(self._user, shape, INT8, element)
+        return pack[*outer, column // width, position // stride, column % width, position % run]

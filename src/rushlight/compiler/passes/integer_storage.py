@@ -1,0 +1,116 @@
+"""Keeps quantized tensors as integers through padding, concatenation and maximum pooling."""
+
+import math
+import operator
+from collections import defaultdict
+from dataclasses import replace
+
+from rushlight.compiler.dtypes import extremes
+from rushlight.compiler.ir.expression import GREATEST, Expr, Reduce, as_expr, cast
+from rushlight.compiler.ir.graph import Assembly, Method, Step, Tensor, compute
+from rushlight.compiler.ir.quantization import (
+    Dequantized,
+    arguments_of,
+    as_dequantized,
+    centre,
+    narrow,
+    number,
+)
+from rushlight.compiler.ir.term import Term, find, rewrite
+from rushlight.compiler.passes.canonicalise import canonicalise
+
+
+def keep_integers(method: Method) -> None:
+    """Each round moves dequantization past one more step, which may expose the next."""
+    while _move_once(method):
+        method.tidy()
+        canonicalise(method)
+
+
+def _move_once(method: Method) -> bool:
+    users = defaultdict(list)
+    for step in method.steps:
+        for operand in step.operands:
+            users[operand].append(step)
+    moved = False
+    for tensor in method.tensors:
+        before = tensor.definition
+        if isinstance(before, Assembly):
+            _assemble_integers(tensor, before, users[tensor])
+        elif tensor.formula and any(
+            arguments_of(centre, e) for e in find(Expr, tensor.formula.body)
+        ):
+            tensor.map(lambda term: rewrite(term, _cancel))
+            _pool_integers(tensor)
+        moved |= tensor.definition != before
+    return moved
+
+
+def _per_tensor(expr: Expr) -> Dequantized | None:
+    parts = as_dequantized(expr)
+    if parts is None or number(parts.zero) is None:
+        return None
+    return parts if 0 < (number(parts.scale) or 0) < math.inf else None
+
+
+def _cancel(part: Term) -> Expr | None:
+    """Quantizing what was just dequantized with the same parameters gives it back."""
+    if not (arguments := arguments_of(narrow, part)):
+        return None
+    steps, least, greatest, zero, dtype = arguments
+    factors = arguments_of(operator.mul, steps)
+    source = _per_tensor(factors[0]) if factors else None
+    if source is None or source.zero is not zero or source.stored.dtype != dtype:
+        return None
+    ratio = (number(source.scale) or 0) * (number(factors[1]) or 0)
+    limits = [(number(limit) or 0) + (number(zero) or 0) for limit in (least, greatest)]
+    exact = dtype.itemsize == 1 and abs(ratio - 1) < 1e-6 and tuple(limits) == extremes(dtype)
+    return source.stored if exact else None
+
+
+def _redefine(tensor: Tensor, integers: Tensor, parameters: Dequantized) -> None:
+    integers.origin, integers.row_major, tensor.row_major = tensor.origin, tensor.row_major, False
+    view = compute(tensor.shape, tensor.dtype, lambda *i: parameters.of(integers[i]))
+    tensor.definition = view.definition
+
+
+def _is_pool(step: Step) -> bool:
+    body = step.formula.body if isinstance(step, Tensor) and step.formula else None
+    return isinstance(body, Reduce) and body.reducer is GREATEST and len(step.operands) == 1
+
+
+def _pool_integers(tensor: Tensor) -> None:
+    formula = tensor.formula
+    if formula is None or not isinstance(body := formula.body, Reduce) or not _is_pool(tensor):
+        return
+    if (source := _per_tensor(body.operands[0])) is not None:
+        greatest = Reduce(source.stored.dtype, GREATEST, body.axes, source.stored)
+        _redefine(
+            tensor, Tensor(tensor.shape, greatest.dtype, replace(formula, body=greatest)), source
+        )
+
+
+def _assemble_integers(tensor: Tensor, assembly: Assembly, users: list[Step]) -> None:
+    formulas = [piece.formula for piece in assembly.operands if piece.formula]
+    sources = [each for formula in formulas if (each := _per_tensor(formula.body)) is not None]
+    if not sources:
+        return
+    first, dtype = sources[0], sources[0].stored.dtype
+    fills = (
+        {0.0: first.zero}
+        if extremes(dtype)[0] <= (number(first.zero) or 0) <= extremes(dtype)[1]
+        else {}
+    )
+    if all(map(_is_pool, users)):
+        fills[-math.inf] = as_expr(extremes(dtype)[0], dtype)
+    pieces = []
+    for piece, formula in zip(assembly.operands, formulas, strict=True):
+        source = _per_tensor(formula.body)
+        if source is not None and source[1:] == first[1:] and source.stored.dtype == dtype:
+            stored = source.stored
+        elif (fill := number(formula.body)) in fills:
+            stored = cast(fills[fill], dtype)
+        else:
+            return
+        pieces.append(replace(piece, dtype=dtype, definition=replace(formula, body=stored)))
+    _redefine(tensor, Tensor(tensor.shape, dtype, Assembly(tuple(pieces), assembly.corners)), first)

@@ -1,0 +1,105 @@
+"""Shortens the arithmetic between one quantized tensor and the next.
+
+Scales, biases and the output's scale multiply out into one factor and one offset, computed at
+load, and an activation's limits join the clamp. The result is within one step of the long way.
+"""
+
+import operator
+from dataclasses import replace
+from functools import reduce
+
+from rushlight.compiler.dtypes import FLOAT32
+from rushlight.compiler.ir.expression import Apply, Expr, Load, Reduce, apply, as_expr
+from rushlight.compiler.ir.graph import Formula, Method, Tensor
+from rushlight.compiler.ir.index import Axis, product, upper
+from rushlight.compiler.ir.quantization import arguments_of, centre, narrow, number, round_within
+from rushlight.compiler.ir.term import Term, find, rewrite
+from rushlight.compiler.language.values import maximum, minimum, multiply_add
+from rushlight.compiler.passes.packing import tabulated
+
+
+def simplify_requantization(method: Method) -> None:
+    for tensor in method.tensors:
+        formula = tensor.formula
+        if formula is None or tensor.constant:
+            continue
+        from_integers = any(tiling.dot for tiling in formula.tilings)
+        if from_integers or any(each.function is centre for each in find(Apply, formula.body)):
+            body = _tabulate_constants(tensor, formula, rewrite(formula.body, _shorten))
+            tensor.definition = replace(formula, body=body)
+    method.tidy()
+
+
+def _shorten(part: Term) -> Expr | None:
+    if (outer := arguments_of(centre, part)) and (inner := arguments_of(narrow, outer[0])):
+        exact = inner[3] is outer[1] and outer[0].dtype.itemsize <= 2
+        return apply(round_within, *inner[:3]) if exact else None
+    if not (arguments := arguments_of(narrow, part)):
+        return None
+    steps, least, greatest, *others = arguments
+    factors = arguments_of(operator.mul, steps)
+    if not factors or not (inverse := number(factors[1]) or 0) > 0:
+        return None
+    value, low, high = factors[0], number(least), number(greatest)
+    while low is not None and high is not None:
+        raised, lowered = arguments_of(maximum, value), arguments_of(minimum, value)
+        if not (limited := raised or lowered) or (limit := number(limited[1])) is None:
+            break
+        bound = min(max(limit * inverse, low), high)
+        value, low, high = limited[0], *((bound, high) if raised else (low, bound))
+        least, greatest = as_expr(low, FLOAT32), as_expr(high, FLOAT32)
+    assert isinstance(part, Apply)
+    return part.rebuild(
+        part.dtype, narrow, _multiplied_out(value, factors[1]), least, greatest, *others
+    )
+
+
+def _is_fixed(expr: Expr) -> bool:
+    loads = find(Load, expr)
+    return all(load.tensor.constant for load in loads) and (bool(loads) or not expr.free)
+
+
+def _terms(expr: Expr, factor: Expr) -> list[tuple[Expr | None, Expr]]:
+    """`expr * factor` as a sum of varying values times fixed ones. None stands for 1."""
+    if _is_fixed(expr):
+        return [(None, expr * factor)]
+    if addends := arguments_of(operator.add, expr):
+        return _terms(addends[0], factor) + _terms(addends[1], factor)
+    if addends := arguments_of(operator.sub, expr):
+        return _terms(addends[0], factor) + _terms(addends[1], -factor)
+    if both := arguments_of(multiply_add, expr):
+        return _terms(both[0] * both[1], factor) + _terms(both[2], factor)
+    factors = arguments_of(operator.mul, expr)
+    for varying, fixed in (factors, factors[::-1]) if factors else ():
+        if _is_fixed(fixed):
+            return _terms(varying, fixed * factor)
+    return [(expr, factor)]
+
+
+def _multiplied_out(expr: Expr, factor: Expr) -> Expr:
+    terms = _terms(expr, factor)
+    offsets = [fixed for varying, fixed in terms if varying is None]
+    total = reduce(operator.add, offsets) if offsets else None
+    for varying, fixed in terms:
+        if varying is not None:
+            total = varying * fixed if total is None else apply(multiply_add, varying, fixed, total)
+    assert total is not None
+    return total
+
+
+def _tabulate_constants(tensor: Tensor, formula: Formula, body: Expr) -> Expr:
+    done: dict[Term, Term] = {}
+
+    def visit(part: Term) -> Term:
+        if part not in done:
+            done[part] = part if isinstance(part, Reduce | Load) else table_or_parts(part)
+        return done[part]
+
+    def table_or_parts(part: Term) -> Term:
+        if isinstance(part, Apply) and _is_fixed(part) and (loads := find(Load, part)):
+            size = product(each.extent for each in part.free if isinstance(each, Axis))
+            if isinstance(size, int) and size <= max(upper(load.tensor.count) for load in loads):
+                return tabulated(tensor, part, formula.axes)
+        return part.map(visit)
+
+    return body if isinstance(body, Reduce) else body.map(visit)
