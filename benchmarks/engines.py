@@ -62,4 +62,13 @@ ENGINES = {
     "executorch": Engine("executorch", _executorch),
     "onnxruntime": Engine("onnx", _onnxruntime),
     "openvino": Engine("onnx", _openvino),
+    "rushlight-on-portable": Engine("executorch-portable", _rushlight),
+    "rushlight-on-xnnpack": Engine("executorch", _rushlight),
+    "executorch-on-ours": Engine("rushlight-xnnpack", _executorch),
+}
+PEERS = [OURS, "executorch", "onnxruntime", "openvino"]
+# Each runtime on its own files, then on the other's.
+CROSSINGS = {
+    OURS: ["rushlight-on-portable", "rushlight-on-xnnpack"],
+    "executorch": ["executorch-on-ours"],
 }

@@ -1,6 +1,7 @@
 """The PyTorch side: each file format's exporter, and the answers to check against."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter
@@ -21,18 +22,20 @@ class Exporter(NamedTuple):
     write: Callable[[torch.nn.Module, Inputs, Path], None]
 
 
-def _rushlight(module: torch.nn.Module, inputs: Inputs, path: Path) -> None:
+def _rushlight(
+    module: torch.nn.Module, inputs: Inputs, path: Path, backend: str | None = None
+) -> None:
     import rushlight
 
-    rushlight.export(module, inputs).save(path)
+    rushlight.export(module, inputs, backend=backend).save(path)
 
 
-def _executorch(module: torch.nn.Module, inputs: Inputs, path: Path) -> None:
+def _executorch(module: torch.nn.Module, inputs: Inputs, path: Path, delegate: bool = True) -> None:
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     program = torch.export.export(module, inputs)
-    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()] * delegate)
     path.write_bytes(edge.to_executorch().buffer)
 
 
@@ -48,6 +51,12 @@ EXPORTERS = {
         "rushlight": Exporter("pte", ("rushlight.exir",), _rushlight),
         "executorch": Exporter("xnnpack.pte", ("executorch.exir", XNNPACK), _executorch),
         "onnx": Exporter("onnx", ("onnxscript",), _onnx),
+        "rushlight-xnnpack": Exporter(
+            "our-xnnpack.pte", ("rushlight.exir",), partial(_rushlight, backend="xnnpack")
+        ),
+        "executorch-portable": Exporter(
+            "portable.pte", ("executorch.exir",), partial(_executorch, delegate=False)
+        ),
     }
 }
 
@@ -56,14 +65,14 @@ def export(model: str, precision: str, file_format: str, path: str) -> dict[str,
     """Write one file, and give the seconds spent importing the exporter and exporting."""
     exporter = EXPORTERS[precision][file_format]
     module, inputs = build(model)
-    partial = Path(path).with_stem("partial")
+    unfinished = Path(path).with_stem("partial")
     start = perf_counter()
     for name in exporter.imports:
         import_module(name)
     imported = perf_counter()
-    exporter.write(module, inputs, partial)
+    exporter.write(module, inputs, unfinished)
     seconds = {"import": imported - start, "export": perf_counter() - imported}
-    partial.replace(path)
+    unfinished.replace(path)
     return seconds
 
 

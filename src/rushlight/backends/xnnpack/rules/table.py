@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     """It costs the runtime nothing, so it is delegated only beside other work."""
 
 
-RULES: dict[OpOverload, Rule] = {}
+RULES: dict[Any, Rule] = {}
 
 
 def rule(*operators: OpOverload, whole: bool = False, free: bool = False) -> Callable[[F], F]:

@@ -37,7 +37,7 @@ def open_delegate(
     for position, node in enumerate(payload.graph.nodes):
         try:
             values.run(node)
-        except Refusal as refusal:
+        except (Refusal, OverflowError) as refusal:
             raise Refusal(f"node {position} ({type(node.operation).__name__}): {refusal}") from None
     numbers = {args[value.external_id]: value.id_out for value in payload.outputs}
     return {n: _as_declared(values.read(own), _declared(frame, n)) for n, own in numbers.items()}
@@ -101,6 +101,6 @@ class _Values:
         self._tensors[number] = converted(result, dtype) if is_float(result.dtype) else result
 
     def _constant(self, value: TensorValue) -> Tensor:
-        kind, sizes = _scalar_type(value), tuple(value.dims)
+        kind, sizes = _scalar_type(value), tuple(value.dims) or (1,)
         key, span = self._payload.constant(value.constant_buffer_idx, byte_size(kind, sizes))
         return self._frame.stored(Source(key, *span, int(kind), sizes, tuple(range(len(sizes)))))

@@ -116,7 +116,7 @@ def _require_each_axis(x: Tensor, *lists: Sequence[int]) -> None:
 @_means(nodes.StaticReshape)
 def _reshape(node: nodes.StaticReshape, x: Tensor) -> Tensor:
     require(node.new_shape.count(0) <= 1, f"{node.new_shape} leaves several sizes to infer")
-    return reshape(x, [size or -1 for size in node.new_shape])
+    return reshape(x, [size or -1 for size in node.new_shape] or [1])
 
 
 @_means(nodes.StaticSlice)
