@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from rushlight.errors import ExportError, UnsupportedError
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
+    from torchao.quantization.pt2e.quantizer import Quantizer
 
     from rushlight.exir import ExecutorchProgramManager
     from rushlight.exir.backend import Partitioner
@@ -27,6 +28,9 @@ def export(
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
     *,
+    quantize: str | Quantizer | None = None,
+    calibration: Any = None,
+    keep_float: Collection[str] = (),
     backend: str | Partitioner | None = None,
     properties: dict[str, Any] | None = None,
     progress: Callable[[str], None] | None = None,
@@ -36,6 +40,10 @@ def export(
     `model` is a module, with example inputs as for `torch.export.export`, or an exported program,
     or a dict of those by method name. `backend` takes the parts that it supports. `properties` is
     JSON to store in the file, and `progress` is called with each stage's name as it starts.
+
+    `quantize` is "int8", "int8-dynamic", "int4" or a PT2E quantizer. `calibration` yields typical
+    inputs, which "int8" needs; with several methods it is a dict of those by name. `keep_float`
+    names modules to leave alone. The program's `quantization` reports what stayed in float.
     """
     require_torch()
     import torch
@@ -69,4 +77,15 @@ def export(
     methods = by_method(model)
     for program in methods.values():
         tracing.refuse_training_mode(program)
-    return to_runnable(methods, [backend] if backend else [], properties, report)
+    outcome = None
+    if quantize is not None:
+        from rushlight import quantization
+
+        methods, outcome = quantization.quantize(
+            methods, quantize, calibration, keep_float, backend is not None, report
+        )
+    elif calibration is not None or keep_float:
+        raise ExportError('calibration and keep_float need quantize, such as quantize="int8".')
+    finished = to_runnable(methods, [backend] if backend else [], properties, report)
+    finished.quantization = outcome
+    return finished

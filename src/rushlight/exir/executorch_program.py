@@ -45,6 +45,9 @@ class Methods:
 class ExecutorchProgramManager(Methods):
     """Emitted methods. The weights are borrowed from the model until they are written."""
 
+    quantization: Any = None
+    """The `quantization.report.Report`, if `rushlight.export` quantized the model."""
+
     def __init__(
         self,
         execution_programs: dict[str, ExportedProgram],

@@ -129,6 +129,12 @@ def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> Ex
         return program.run_decompositions(table)
 
 
+def functionalise(program: ExportedProgram) -> ExportedProgram:
+    """Remove changes in place, and decompose nothing."""
+    with failures_as_export_errors("PyTorch could not trace the program"), _retracing(program):
+        return program.run_decompositions({})
+
+
 def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
     with failures_as_export_errors("PyTorch could not trace the gradients"), _retracing(program):
         return _export_forward_backward(program)

@@ -13,7 +13,14 @@ from rushlight.formats.pte import ProgramFile
 STORE_ROW = "executorch_prim::et_copy_index.tensor"
 EMPTY = "aten::empty.out"
 _VIEW = "executorch_prim::et_view.default"
-_BUILT_IN_NAMESPACES = ("aten::", "dim_order_ops::", "executorch_prim::")
+_BUILT_IN_NAMESPACES = (
+    "aten::",
+    "dim_order_ops::",
+    "executorch_prim::",
+    "quantized_decomposed::",
+    "torchao::",
+    "rushlight::",
+)
 
 
 def changes_first_argument(name: str) -> bool:

@@ -6,6 +6,15 @@ from torch._ops import OpOverload
 
 # An out variant takes these from its output.
 _TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
+# Files name these libraries' out variants, which PyTorch does not know. Declaring them to it would
+# clash with ExecuTorch's kernels in the same process.
+_QUANTIZED = {"quantized_decomposed", "torchao", "rushlight"}
+_QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out"}
+
+
+def out_overload(operator: OpOverload) -> str:
+    name = operator._schema.overload_name
+    return _QUANTIZED_OVERLOADS.get(name, name) if operator.namespace in _QUANTIZED else name
 
 
 @functools.cache

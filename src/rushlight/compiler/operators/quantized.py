@@ -1,0 +1,361 @@
+"""Quantizing and dequantizing. Layers that read dequantized operands become integer kernels."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType, is_float
+from rushlight.compiler.ir.expression import (
+    GREATEST_NUMBER,
+    Expr,
+    Operand,
+    apply,
+    as_expr,
+    cast,
+    reduce,
+)
+from rushlight.compiler.ir.graph import Shape, Tensor, compute
+from rushlight.compiler.ir.index import Index, flatten, product
+from rushlight.compiler.ir.quantization import dequantized, nibble, quantized, round_within
+from rushlight.compiler.language.values import Value, at_least
+from rushlight.compiler.operators.conditions import (
+    checked_index,
+    dimension,
+    require,
+    require_equal,
+)
+from rushlight.compiler.operators.elementwise import dtype_named, elementwise
+from rushlight.compiler.operators.linear import linear, matrix_product
+from rushlight.compiler.operators.registry import Declared, operator
+from rushlight.compiler.operators.views import converted, reshape
+
+Parameter: TypeAlias = Tensor | float | None
+Blocks: TypeAlias = "Sequence[Index | None]"
+"""For each axis, how many neighbours share a scale and a zero point. None is the whole axis."""
+Rule: TypeAlias = Callable[[Expr, Expr], tuple[Expr, Operand]]
+"""A scale and a zero point, from the least and greatest values, which are taken to include 0."""
+
+_EPSILON = float(np.finfo(np.float32).eps)
+
+
+def _decomposed(*names: str) -> Callable:
+    return operator(*(f"quantized_decomposed::{name}" for name in names))
+
+
+def _grid(shape: Shape, blocks: Blocks) -> Shape:
+    """How many blocks lie along each axis."""
+    require_equal(len(blocks), len(shape), "the ranks of the block and the tensor")
+    for size, block in zip(shape, blocks, strict=True):
+        if block is not None and block != size:
+            require(isinstance(block, int) and block > 0, f"a block cannot have size {block}")
+            require_equal(size // block * block, size, "an axis and its whole blocks")
+    return tuple(
+        1 if block is None or block == size else size // block
+        for size, block in zip(shape, blocks, strict=True)
+    )
+
+
+def _by_element(parameter: Parameter, shape: Shape, blocks: Blocks) -> Callable[..., Operand]:
+    """A function from an element's indices to its block's scale or zero point."""
+    grid = _grid(shape, blocks)
+    if not isinstance(parameter, Tensor):
+        return lambda *i: 0 if parameter is None else parameter
+    require_equal(parameter.count, product(grid), "the counts of parameters and of blocks")
+    table = parameter
+
+    def element(*i: Index) -> Expr:
+        at = [
+            0 if n == 1 else k // (block or 1) for k, block, n in zip(i, blocks, grid, strict=True)
+        ]
+        return table[_regrouped(at, grid, table.shape)]
+
+    return element
+
+
+def _regrouped(at: Sequence[Index], grid: Shape, shape: Shape) -> list[Index]:
+    """The same row-major position in another shape."""
+    if [n for n in grid if n != 1] == [n for n in shape if n != 1]:
+        moving = (k for k, n in zip(at, grid, strict=True) if n != 1)
+        return [0 if n == 1 else next(moving) for n in shape]
+    position = flatten(at, grid)
+    return [position // product(shape[dim + 1 :]) % n for dim, n in enumerate(shape)]
+
+
+def _whole(x: Tensor) -> Blocks:
+    return [None] * x.rank
+
+
+def _channels(x: Tensor, axis: int) -> Blocks:
+    return [1 if dim == dimension(axis, x.rank) else None for dim in range(x.rank)]
+
+
+def _rows(x: Tensor, group: "Index | None" = None) -> Blocks:
+    require(x.rank > 0, "it takes rows, not a scalar")
+    if isinstance(group, int) and isinstance(x.shape[-1], int):
+        group = min(group, x.shape[-1])
+    return [*[1] * (x.rank - 1), group]
+
+
+def _limits(dtype: DType, least: int | None, greatest: int | None) -> tuple[int, int]:
+    require(dtype.kind in "iu", f"quantized values must be integers, not {dtype}")
+    whole = np.iinfo(dtype)
+    least = whole.min if least is None else least
+    greatest = whole.max if greatest is None else greatest
+    fits = whole.min <= least <= greatest <= whole.max
+    require(fits, f"{dtype} cannot hold the range from {least} to {greatest}")
+    return least, greatest
+
+
+def quantize(
+    x: Tensor,
+    blocks: Blocks,
+    scale: Parameter,
+    zero: Parameter,
+    least: int | None,
+    greatest: int | None,
+    dtype: DType,
+) -> Tensor:
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
+    limits = _limits(dtype, least, greatest)
+    scales, zeros = (_by_element(each, x.shape, blocks) for each in (scale, zero))
+    return compute(
+        x.shape, dtype, lambda *i: quantized(x[i], scales(*i), zeros(*i), *limits, dtype)
+    )
+
+
+def dequantize(
+    x: Tensor,
+    blocks: Blocks,
+    scale: Parameter,
+    zero: Parameter,
+    least: int | None = None,
+    greatest: int | None = None,
+    dtype: DType = FLOAT32,
+) -> Tensor:
+    least, greatest = _limits(x.dtype, least, greatest)
+    four_bits = (least, greatest) in ((-8, 7), (-7, 7))
+    scales, zeros = (_by_element(each, x.shape, blocks) for each in (scale, zero))
+    return compute(x.shape, dtype, lambda *i: dequantized(x[i], scales(*i), zeros(*i), four_bits))
+
+
+def _register(direction: Callable[..., Tensor]) -> None:
+    """Each operator's trailing arguments name types, which its result declares too."""
+    name = direction.__name__
+
+    @_decomposed(f"{name}_per_tensor.out", f"{name}_per_tensor.Tensor_out")
+    def per_tensor(
+        x: Tensor, scale: Parameter, zero: Parameter, *rest: int, out: Declared
+    ) -> Tensor:
+        return direction(x, _whole(x), scale, zero, *rest[:2], out.dtype)
+
+    @_decomposed(f"{name}_per_channel.out")
+    def per_channel(x: Tensor, scale: Tensor, zero: Parameter, *rest: int, out: Declared) -> Tensor:
+        axis, least, greatest = rest[:3]
+        return direction(x, _channels(x, axis), scale, zero, least, greatest, out.dtype)
+
+    @_decomposed(f"{name}_per_token.out")
+    def per_token(x: Tensor, scale: Tensor, zero: Tensor, *rest: int, out: Declared) -> Tensor:
+        return direction(x, _rows(x), scale, zero, *rest[:2], out.dtype)
+
+    @_decomposed(f"{name}_per_channel_group.out")
+    def per_group(x: Tensor, scale: Tensor, zero: Parameter, *rest: int, out: Declared) -> Tensor:
+        least, greatest, _, group = rest[:4]
+        return direction(x, _rows(x, group), scale, zero, least, greatest, out.dtype)
+
+    @operator(f"torchao::{name}_affine.out")
+    def per_block(
+        x: Tensor, blocks: Blocks, scale: Tensor, zero: Tensor | None, *rest: int, out: Declared
+    ) -> Tensor:
+        present = zero if zero is not None and zero.count != 0 else None
+        return direction(x, blocks, scale, present, *rest[1:3], out.dtype)
+
+
+_register(quantize)
+_register(dequantize)
+
+
+def _parameters(
+    x: Tensor, blocks: Blocks, rule: Rule, dtypes: tuple[DType, DType] = (FLOAT64, INT64)
+) -> list[Tensor]:
+    """A scale and a zero point for each block."""
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
+    grid = _grid(x.shape, blocks)
+    extents = [size if n == 1 else b or 1 for size, b, n in zip(x.shape, blocks, grid, strict=True)]
+
+    def reach(sign: Callable[[Expr], Expr], *i: Index) -> Expr:
+        def element(*r: Index) -> Expr:
+            at = [block * size + k for block, size, k in zip(i, extents, r, strict=True)]
+            return sign(cast(x[at], FLOAT32))
+
+        return apply(at_least, reduce(GREATEST_NUMBER, extents, element), 0)
+
+    low = compute(grid, FLOAT32, lambda *i: -reach(Expr.__neg__, *i))
+    high = compute(grid, FLOAT32, partial(reach, lambda value: value))
+    scale = compute(grid, dtypes[0], lambda *i: rule(low[i], high[i])[0])
+    return [scale, compute(grid, dtypes[1], lambda *i: rule(low[i], high[i])[1])]
+
+
+def _asymmetric(least: int, greatest: int, eps: float) -> Rule:
+    def rule(low: Expr, high: Expr) -> tuple[Expr, Operand]:
+        scale = apply(at_least, (high - low) / (greatest - least), eps)
+        return scale, apply(round_within, -low / scale, 0, greatest - least) + least
+
+    return rule
+
+
+def _symmetric(below: float, above: float, eps: float, zero: int) -> Rule:
+    """The scale at which `below` and `above` steps from zero cover the values."""
+    return lambda low, high: (
+        apply(at_least, apply(at_least, -low / below, high / above), eps),
+        zero,
+    )
+
+
+@_decomposed("choose_qparams.Tensor_out")
+def choose(x: Tensor, least: int, greatest: int, eps: float, dtype: int) -> list[Tensor]:
+    return [reshape(p, (1,)) for p in _parameters(x, _whole(x), _asymmetric(least, greatest, eps))]
+
+
+@_decomposed("choose_qparams_symmetric.Tensor_out")
+def choose_symmetric(x: Tensor, least: int, greatest: int, eps: float, dtype: int) -> list[Tensor]:
+    half, zero = (greatest - least) / 2, 128 if dtype_named(dtype, INT8) == UINT8 else 0
+    return [reshape(p, (1,)) for p in _parameters(x, _whole(x), _symmetric(half, half, eps, zero))]
+
+
+@_decomposed("choose_qparams_per_token.out")
+def choose_per_token(x: Tensor, dtype: int) -> list[Tensor]:
+    return _parameters(x, _rows(x), _symmetric(127, 127, 1e-5 / 127, 0))
+
+
+@_decomposed("choose_qparams_per_token_asymmetric.out")
+def choose_per_token_asymmetric(x: Tensor, dtype: int) -> list[Tensor]:
+    return _parameters(x, _rows(x), _asymmetric(-128, 127, _EPSILON))
+
+
+@operator("torchao::choose_qparams_affine.out")
+def choose_per_block(
+    x: Tensor,
+    mapping: str,
+    blocks: Blocks,
+    dtype: int,
+    least: int | None,
+    greatest: int | None,
+    eps: float | None,
+    scale_dtype: int | None,
+    zero_dtype: int | None,
+    keepdim: bool = False,
+) -> list[Tensor]:
+    least, greatest = _limits(dtype_named(dtype, INT8), least, greatest)
+    eps = float(np.finfo(np.float32).smallest_normal) if eps is None else eps
+    half, middle = (greatest - least) / 2, int((greatest + least + 1) / 2)
+    rules = {
+        "ASYMMETRIC": _asymmetric(least, greatest, eps),
+        "SYMMETRIC": _symmetric(half, half, eps, middle),
+        "SYMMETRIC_NO_CLIPPING_ERR": _symmetric(-least, greatest, eps, middle),
+    }
+    require(mapping in rules, f"the mapping must be one of {list(rules)}, not {mapping!r}")
+    dtypes = dtype_named(scale_dtype, x.dtype), dtype_named(zero_dtype, INT32)
+    parameters = _parameters(x, blocks, rules[mapping], dtypes)
+    sizes = zip(parameters[0].shape, x.shape, strict=True)
+    shape = [count for count, size in sizes if keepdim or count != 1 or size == 1]
+    return [reshape(each, shape) for each in parameters]
+
+
+def _by_groups(
+    shape: Shape,
+    stored: Callable[[Index, Index], Expr],
+    scales: Tensor,
+    zeros: Tensor | None,
+    dtype: DType,
+    four_bits: bool = False,
+) -> Tensor:
+    """A matrix with a scale for each row, or for each of a row's equal groups."""
+    require(scales.rank in (1, 2), f"the scales must have rank 1 or 2, not {scales.rank}")
+    groups, width = (*scales.shape, 1)[1], shape[1]
+    require(isinstance(groups, int) and groups > 0, "the scales need a fixed count of groups")
+    blocks = (1, width // groups)
+    scale, zero = (_by_element(each, shape, blocks) for each in (scales, zeros))
+    return compute(shape, dtype, lambda *i: dequantized(stored(*i), scale(*i), zero(*i), four_bits))
+
+
+def _unpacked_shape(packed: Tensor, per_byte: int) -> Shape:
+    require(packed.rank == 2, f"the weights must have rank 2, not {packed.rank}")
+    wanted = (UINT8,) if per_byte > 1 else (INT8, UINT8)
+    require(packed.dtype in wanted, f"the weights must be {wanted[0]}, not {packed.dtype}")
+    return packed.shape[0], packed.shape[1] * per_byte
+
+
+@operator("rushlight::dequantize_int4.out")
+def dequantize_int4(packed: Tensor, scales: Tensor) -> Tensor:
+    """Each byte holds two values plus 8, the even column in its low half."""
+    return _by_groups(
+        _unpacked_shape(packed, 2),
+        lambda row, column: nibble(packed[row, column // 2], column % 2),
+        *(scales, None, FLOAT32),
+        four_bits=True,
+    )
+
+
+def _two_bits(byte: Value, shift: Value) -> Value:
+    return ((byte >> shift.astype(byte.dtype)) & 3).astype(INT8) - 2
+
+
+def _register_embedding(name: str, per_byte: int, unpack: Callable[[Expr, Index], Expr]) -> None:
+    @_decomposed(f"embedding_{name}.out", f"embedding_{name}.dtype_out")
+    def look_up(
+        packed: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        least: int,
+        greatest: int,
+        ids: Tensor,
+        dtype: int | None = None,
+        *,
+        out: Declared,
+    ) -> Tensor:
+        table = _by_groups(
+            _unpacked_shape(packed, per_byte),
+            lambda row, column: unpack(packed[row, column // per_byte], column % per_byte),
+            *(scales, zeros, out.dtype),
+            four_bits=per_byte == 2,
+        )
+        rows, width = table.shape
+        return compute(
+            (*ids.shape, width),
+            out.dtype,
+            lambda *i: table.inlined((checked_index(ids[i[:-1]], rows), i[-1])),
+        )
+
+
+_register_embedding("byte", 1, lambda byte, part: byte)
+_register_embedding("4bit", 2, lambda byte, part: nibble(byte, 1 - part))
+_register_embedding(
+    "2bit", 4, lambda byte, part: apply(_two_bits, byte, as_expr(part * 2), dtype=INT8)
+)
+
+
+@_decomposed("add.out")
+def add(a: Tensor, *rest: Any) -> Tensor:
+    """Each operand, and then the result, has a scale, a zero point and two limits."""
+    b = rest[4]
+    terms = dequantize(a, _whole(a), *rest[:4]), dequantize(b, _whole(b), *rest[5:9])
+    total = elementwise(Expr.__add__, *terms, dtype=FLOAT32)
+    scale, zero, least, greatest = rest[9:]
+    return quantize(total, _whole(total), scale, zero, least, greatest, a.dtype)
+
+
+@_decomposed("mixed_linear.out")
+def mixed_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, dtype: int | None
+) -> Tensor:
+    matrix = _by_groups(_unpacked_shape(weight, 1), lambda *i: weight[i], scales, zeros, x.dtype)
+    return converted(linear(x, matrix, None), dtype_named(dtype, x.dtype))
+
+
+@_decomposed("mixed_mm.out")
+def mixed_product(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """The scales belong to the weight's rows, which the product sums over."""
+    matrix = _by_groups(_unpacked_shape(weight, 1), lambda *i: weight[i], scales, zeros, x.dtype)
+    return matrix_product(x, matrix)

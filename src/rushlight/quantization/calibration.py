@@ -1,0 +1,106 @@
+"""Checking samples of a method's inputs, and running them past its observers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch._export.utils import _check_input_constraints_for_graph
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx._pytree import tree_flatten_spec
+from torch.utils import _pytree as pytree
+
+from rushlight.errors import ExportError, InputError
+from rushlight.exir import graphs, tracing
+from rushlight.quantization.lifting import state_of
+
+_ADVICE = "Give calibration a list of typical inputs, such as [(x1,), (x2,)]."
+
+
+def calibrate(
+    program: ExportedProgram,
+    observed: GraphModule,
+    samples: Any,
+    progress: Callable[[str], None],
+    label: str = "",
+) -> None:
+    """State starts at its initial value and carries from each sample to the next."""
+    if samples is None:
+        raise ExportError(f"Static quantization has no calibration data{label}. {_ADVICE}")
+    if not isinstance(samples, Iterable) or isinstance(samples, str | Mapping):
+        raise ExportError(f"calibration{label} cannot be a {type(samples).__name__}. {_ADVICE}")
+    state = {name: tensor.detach().clone() for name, tensor in state_of(program).values()}
+    total, count = f" of {_length(samples)}" if _length(samples) else "", 0
+    for count, sample in enumerate(samples, 1):
+        progress(f"Calibrating{label}: sample {count}{total}")
+        what = f"Calibration sample {count}{label}"
+        inputs = flat_inputs(program, sample, what)
+        with tracing.failures_as_export_errors(f"{what} made the model fail"), torch.no_grad():
+            results = observed(*state.values(), *inputs)
+        for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+            if spec.kind in graphs.STATE_MUTATIONS:
+                state[str(spec.target)] = result
+    if not count:
+        raise ExportError(f"The calibration data{label} is empty. {_ADVICE}")
+
+
+def _length(samples: Any) -> int | None:
+    try:
+        return len(samples) if isinstance(samples, Sized) else None
+    except TypeError:  # a DataLoader over a stream
+        return None
+
+
+def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
+    """A sample is the arguments in order, a dict of them by name, or the only one by itself."""
+    positional, keywords = program.call_spec.in_spec.children()
+    specs = [*positional.children(), *keywords.children()]
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or keywords.context
+    if isinstance(sample, Mapping) and len(names) == len(specs) and sample.keys() >= set(names):
+        sample = [sample[name] for name in names]
+    elif isinstance(sample, Mapping) and (len(specs) != 1 or specs[0].is_leaf()):
+        raise InputError(f"{what} has the inputs {list(sample)}, but the model takes {names}.")
+    elif not isinstance(sample, tuple | list):
+        sample = [sample]
+    if len(sample) != len(specs):
+        raise InputError(f"{what} has {len(sample)} inputs, but the model takes {names}.")
+    try:
+        leaves = [
+            leaf for pair in zip(sample, specs, strict=True) for leaf in tree_flatten_spec(*pair)
+        ]
+    except (KeyError, IndexError, TypeError, RuntimeError) as error:
+        raise InputError(f"{what} is not nested as the example is: {error}") from error
+
+    nodes = graphs.user_inputs(program)
+    inputs = [_checked(*pair, what) for pair in zip(leaves, nodes, strict=True)]
+    paths = [((pytree.MappingKey(n.name),), value) for n, value in zip(nodes, inputs, strict=True)]
+    try:
+        _check_input_constraints_for_graph(nodes, paths, program.range_constraints)
+    except RuntimeError as error:
+        raise InputError(f"{what} has the wrong shape or value: {error}") from error
+    return inputs
+
+
+def _checked(value: Any, node: torch.fx.Node, what: str) -> Any:
+    example = node.meta.get("val")
+    if not isinstance(example, torch.Tensor):
+        return value
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        raise InputError(f"{what}: {node.name} must be a tensor, not a {type(value).__name__}.")
+    tensor = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value.copy())
+    fixed = [size if isinstance(size, int) else None for size in example.shape]
+    if len(fixed) != tensor.dim() or any(
+        size not in (None, given) for size, given in zip(fixed, tensor.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in fixed)
+        raise InputError(
+            f"{what} has the wrong shape: {node.name} must be [{wanted}], not {list(tensor.shape)}."
+        )
+    # Whole numbers for a float input are most often pixels that were never normalised.
+    if tensor.is_floating_point() != example.is_floating_point():
+        raise InputError(f"{what}: {node.name} must be {example.dtype}, not {tensor.dtype}.")
+    if tensor.isnan().any():
+        raise InputError(f"{what} holds NaN in {node.name}.")
+    return tensor.to(example.dtype).contiguous()

@@ -1,0 +1,134 @@
+"""The steps from float programs to quantized ones."""
+
+import copy
+import difflib
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from rushlight.errors import ExportError
+from rushlight.exir import graphs, tracing
+from rushlight.quantization import folding, lifting, observers
+from rushlight.quantization.calibration import calibrate
+from rushlight.quantization.layers import is_within, modules_around
+from rushlight.quantization.quantizers import (
+    DynamicInt8Quantizer,
+    Int4Quantizer,
+    Int8Quantizer,
+    LayerQuantizer,
+)
+from rushlight.quantization.report import Report
+
+Methods = dict[str, ExportedProgram]
+
+
+def quantize(
+    methods: Methods,
+    scheme: str | Quantizer,
+    calibration: Any = None,
+    keep_float: Collection[str] = (),
+    for_delegate: bool = False,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> tuple[Methods, Report]:
+    """Quantized copies of programs by method name, and a report of what stayed in float."""
+    kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    quantizer = _quantizer(scheme, kept, for_delegate)
+    _require_modules(methods, kept)
+    samples = _by_method(calibration, methods)
+    quantized, report = {}, Report()
+    for name, program in methods.items():
+        label = f" for {name}" if len(methods) > 1 else ""
+        progress(f"Quantizing{label}")
+        with tracing.failures_as_export_errors("Quantizing failed"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch(ao)?\.")
+            program = lifting.functional(program)
+            module = lifting.unlift(program)
+            folding.fold(module)
+            report.note_objections(module, quantizer, kept)
+            module = prepare_pt2e(module, quantizer)
+            _bypass_observers(module, kept)
+            if _observe_weights(module):
+                calibrate(program, module, samples.get(name), progress, label)
+            module = convert_pt2e(module)
+            report.note_results(module)
+            quantized[name] = lifting.relift(program, module)
+    return quantized, report
+
+
+def _quantizer(scheme: Any, kept: list[str], for_delegate: bool) -> Quantizer:
+    named: dict[str, Quantizer] = {
+        "int8": Int8Quantizer(kept, for_delegate),
+        "int8-dynamic": DynamicInt8Quantizer(kept),
+        "int4": Int4Quantizer(kept, for_delegate),
+    }
+    if isinstance(scheme, str) and scheme in named:
+        return named[scheme]
+    if isinstance(scheme, LayerQuantizer):
+        scheme = copy.copy(scheme)
+        kept[:] = scheme.keep_float = [*scheme.keep_float, *kept]
+    if not isinstance(scheme, Quantizer):
+        raise ExportError(
+            f"quantize must be one of {list(named)} or an instance of torchao's PT2E Quantizer, "
+            f"not {scheme!r}."
+        )
+    return scheme
+
+
+def _require_modules(methods: Methods, names: list[str]) -> None:
+    nodes = [node for program in methods.values() for node in graphs.all_nodes(program.graph)]
+    paths = {tuple(path.split(".")) for node in nodes for path in modules_around(node)}
+    known = {".".join(path[: end + 1]) for path in paths for end in range(len(path))} - {""}
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, cutoff=0)
+            raise ExportError(
+                f"keep_float names {name!r}, but the model runs no such module. "
+                f"The nearest names are {nearest}."
+            )
+
+
+def _by_method(calibration: Any, methods: Methods) -> Mapping[str, Any]:
+    if isinstance(calibration, Mapping) and calibration.keys() <= methods.keys():
+        return calibration
+    if calibration is not None and len(methods) > 1:
+        raise ExportError(f"calibration must be a dict of samples by method: {list(methods)}.")
+    return dict.fromkeys(methods, calibration)
+
+
+def _observer_at(module: GraphModule, node: Node) -> Any:
+    called = module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    return called if isinstance(called, ObserverBase | FakeQuantizeBase) else None
+
+
+def _bypass_observers(module: GraphModule, kept: list[str]) -> None:
+    """Keep modules in float under a quantizer that knows nothing of `keep_float`."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and is_within(node, kept):
+            for source in node.all_input_nodes:
+                if _observer_at(module, source):
+                    node.replace_input_with(source, source.all_input_nodes[0])
+                    if not source.users:
+                        module.graph.erase_node(source)
+    module.recompile()
+
+
+def _observe_weights(module: GraphModule) -> bool:
+    """Show observers the constants that they watch. Are any left that need to see real inputs?"""
+    waiting = False
+    for node in module.graph.nodes:
+        observer = _observer_at(module, node)
+        if not observer or isinstance(observer, observers.Rewriter):
+            continue
+        if (source := node.all_input_nodes[0]).op == "get_attr":
+            with torch.no_grad():
+                observer(lifting.tensor_of(module, source))
+        elif not getattr(observer, "is_dynamic", False):
+            waiting = True
+    return waiting

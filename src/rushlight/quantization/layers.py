@@ -1,0 +1,58 @@
+"""The kinds of operator that quantization tells apart, as `torch.export` spells them."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+aten = torch.ops.aten
+
+
+def _overloads(*names: str) -> set[Any]:
+    packets = (getattr(aten, name) for name in names)
+    return {getattr(packet, overload) for packet in packets for overload in packet.overloads()}
+
+
+LINEAR, EMBEDDING = aten.linear.default, aten.embedding.default
+TRANSPOSED = _overloads("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+CONVOLUTIONS = _overloads("conv1d", "conv2d", "conv3d") | TRANSPOSED
+WEIGHTED = {LINEAR, EMBEDDING, *CONVOLUTIONS}
+OTHER_WEIGHTED = _overloads(
+    *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "bilinear"),
+    *("embedding_bag", "convolution", "addmm"),
+)
+
+SUMS = {aten.add.Tensor}
+CLAMPS = {aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default}
+# These compute new values, so their results have a range of their own.
+RESCALING = (
+    SUMS
+    | CLAMPS
+    | _overloads("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
+    | {aten.mean.dim}
+)
+# These only move or pick values, so their operands and results share a range.
+SELECTING = _overloads(
+    *("max_pool1d", "max_pool2d", "cat", "concat", "concatenate", "slice", "select", "narrow"),
+    *("flatten", "unflatten", "reshape", "squeeze", "unsqueeze", "permute", "transpose"),
+    *("contiguous", "clone", "dropout", "feature_dropout"),
+) | {aten.view.default}
+
+
+def weight_of(layer: Node) -> Node:
+    return layer.args[0 if layer.target is EMBEDDING else 1]  # type: ignore[return-value]
+
+
+def operands_of(node: Node) -> list[Node]:
+    """The tensors that a node reads, without its sizes."""
+    return [each for each in node.all_input_nodes if torch.is_tensor(each.meta.get("val"))]
+
+
+def modules_around(node: Node) -> list[str]:
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def is_within(node: Node, modules: Collection[str]) -> bool:
+    """Containers such as ModuleList are never called, so they show only as a path's start."""
+    return any(f"{path}.".startswith(f"{m}.") for path in modules_around(node) for m in modules)

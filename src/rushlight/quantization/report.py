@@ -1,0 +1,76 @@
+"""Which layers were quantized, and why the others were not."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from rushlight.exir import graphs
+from rushlight.quantization.layers import OTHER_WEIGHTED, WEIGHTED, is_within, weight_of
+from rushlight.quantization.lifting import is_conversion
+from rushlight.quantization.quantizers import KEPT, Int4Quantizer, LayerQuantizer
+
+_REASON = "rushlight_objection"
+_SHOWN = 4
+
+
+@dataclass
+class Report:
+    """Layers with weights, by module path. One in the model's own `forward` has its node's name."""
+
+    quantized: dict[str, str] = field(default_factory=dict)
+    """The type of each quantized layer's weights."""
+    in_float: dict[str, str] = field(default_factory=dict)
+    """The reason for each of the others."""
+
+    def note_objections(self, module: GraphModule, quantizer: Any, kept: Collection[str]) -> None:
+        for node in graphs.all_nodes(module.graph):
+            if node.target in WEIGHTED or node.target in OTHER_WEIGHTED:
+                node.meta[_REASON] = _objection(node, module, quantizer, kept)
+
+    def note_results(self, module: GraphModule) -> None:
+        for node in graphs.all_nodes(module.graph):
+            if _REASON in node.meta and not is_conversion(node) and node.op == "call_function":
+                name, reason = graphs.module_path(node) or node.name, node.meta.pop(_REASON)
+                if node.target in WEIGHTED and is_conversion(weight := weight_of(node)):
+                    self.quantized[name] = _weight_type(weight) + reason * reason.startswith(",")
+                else:
+                    self.in_float[name] = reason
+
+    def __str__(self) -> str:
+        groups: dict[str, list[str]] = {}
+        for name, kind in self.quantized.items():
+            groups.setdefault(kind, []).append(name)
+        for name, reason in self.in_float.items():
+            groups.setdefault(f"float, as {reason}", []).append(name)
+        lines = []
+        for heading, names in groups.items():
+            more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+            listed = f": {', '.join(names[:_SHOWN])}{more}" if ", as " in heading else ""
+            lines.append(f"{len(names)} layer{'s' * (len(names) > 1)} in {heading}{listed}")
+        return "\n".join(lines) or "The model has no layers with weights to quantize"
+
+
+def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection[str]) -> str:
+    if is_within(node, kept):
+        return KEPT
+    if node.graph is not module.graph:
+        return "it is inside a branch, a loop or a block such as torch.no_grad"
+    if not isinstance(quantizer, LayerQuantizer):
+        return f"{type(quantizer).__name__} left it so"
+    if node.target not in WEIGHTED:
+        return f"{str(node.target).split('.')[1]} has no quantized form"
+    narrow = isinstance(quantizer, Int4Quantizer)
+    uneven = f", as groups of {quantizer.group} do not divide its rows" if narrow else ""
+    fits = narrow and graphs.value_of(weight_of(node)).shape[-1] % quantizer.group == 0
+    return quantizer.objection(node) or ("" if fits else uneven)
+
+
+def _weight_type(weight: Node) -> str:
+    four_bits = weight.target is torch.ops.rushlight.dequantize_int4.default
+    arguments = graphs.arguments_of(weight)
+    if four_bits or arguments.get("quant_max") == 7:
+        return "int4"
+    return str(arguments.get("dtype", arguments.get("input_dtype"))).removeprefix("torch.")
