@@ -106,7 +106,9 @@ class Dispatcher:
     def _array(self, port: Port) -> np.ndarray:
         dtype, shape = dtype_named(port.dtype or ""), current_shape(port, self._context)
         memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
-        return np.ndarray(shape, dtype, memory.from_address(int(self._context[port.slot])))
+        return np.ndarray(
+            shape, dtype, memoryview(memory.from_address(int(self._context[port.slot])))
+        )
 
     def _argument(self, port: Port | list[Any]) -> Any:
         if isinstance(port, list):

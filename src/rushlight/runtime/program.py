@@ -22,6 +22,7 @@ from rushlight.runtime.threads import thread_count
 if TYPE_CHECKING:
     from rushlight.formats import schema
     from rushlight.formats.pte import ProgramFile
+    from rushlight.formats.schema import Tensor as DeclaredTensor
 
 
 class Verification(Enum):
@@ -125,7 +126,7 @@ class Program:
         self.file.verify(name)
         return next(MethodMeta(plan) for plan in self.schema.execution_plan if plan.name == name)
 
-    def tensor_bytes(self, tensor: "schema.Tensor") -> memoryview | None:
+    def tensor_bytes(self, tensor: "DeclaredTensor") -> memoryview | None:
         """The stored bytes of a constant or of an initial state, if there are any."""
         if tensor.external_key is not None:
             return self._external.tensor_bytes(tensor.external_key, tensor.tensor_layout)

@@ -62,7 +62,7 @@ class TrainingModule:
             self._tensors[name] = _as_array(declared, np.frombuffer(stored, np.uint8).copy())
 
     def forward_backward(self, *inputs: Any, **named: Any) -> Any:
-        """What the module returned, the loss first. The gradients replace those of the last call."""
+        """What the module returned, the loss first. The gradients replace the last call's."""
         self._gradients = None
         results = self._method.execute(self._method.flatten(inputs, named))
         gradients = map(borrow_array, results[self._result_count :])
@@ -98,5 +98,5 @@ def load(
     data: DataSources = None,
     method: str = "forward",
 ) -> TrainingModule:
-    """Load a program from `rushlight.training.export`. The options are those of `rushlight.load`."""
+    """Load a program from `training.export`. The options are those of `rushlight.load`."""
     return TrainingModule(Program(source, data, threads), method)

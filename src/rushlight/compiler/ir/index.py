@@ -291,6 +291,11 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
                 remaining.remove(atom)
             if coefficient % leading_coefficient == 0 or not monomial:
                 whole[tuple(remaining)] = coefficient // leading_coefficient
+    if len(terms_of(divisor)) > 1 and whole:
+        # Subtracting a multiple changes the lower terms, so they wait for the next round.
+        top = from_terms(dict([max(whole.items(), key=_monomial_order)]))
+        others, rest = _long_divide(dividend - top * divisor, divisor)
+        return top + others, rest
     result = from_terms(whole)
     return result, dividend - result * divisor
 

@@ -250,7 +250,7 @@ class Evaluator:
                 dividend, divisor = term.args
                 return self._quotient(self.value(dividend), divisor, lower(dividend) >= 0)
             case Minimum():
-                return values.at_most(*map(self.value, term.args))
+                return values.at_most(self.value(term.args[0]), self.value(term.args[1]))
             case Lane():
                 return function.lane_numbers(upper(term.extent))
             case Symbol():

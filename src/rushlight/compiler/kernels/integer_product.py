@@ -33,7 +33,7 @@ class IntegerProduct(Product):
         self._stride = self._form.depth << self._tiling.nibbles
         self._staged = self._dot.operands[0].dtype
         # The padding is multiplied by zero weights, so its contents do not matter.
-        self._row_length = ceil_divide(self._depth, _LINE) * _LINE
+        self._row_length = -(-self._depth // _LINE) * _LINE
         self.scratch_bytes = self._tiling.rows * self._row_length * self._staged.itemsize
         self.name = f"int{4 if self._tiling.nibbles else 8}_{self.name}"
 
