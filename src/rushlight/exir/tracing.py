@@ -2,13 +2,12 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._decomp import get_decompositions
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
@@ -17,55 +16,10 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import assertions, recurrent
+from rushlight.exir.decompositions import decomposition_table
 from rushlight.exir.graphs import arguments_of, fake_mode_of, place
 
 aten = torch.ops.aten
-
-# PyTorch's default table leaves these whole. As parts, they need no kernels of their own.
-_ALSO_DECOMPOSED = [
-    aten.linalg_vector_norm.default,
-    aten._native_batch_norm_legit_functional.default,
-    aten._native_batch_norm_legit.no_stats,
-]
-# ... and would turn these, which an edge graph may already hold, back into views.
-_NEVER_DECOMPOSED = [
-    aten.alias_copy.default,
-    aten.expand_copy.default,
-    aten.squeeze_copy.dim,
-    aten.squeeze_copy.dims,
-    aten.unsqueeze_copy.default,
-    aten.diagonal_copy.default,
-    aten.unfold_copy.default,
-    aten.split_with_sizes_copy.default,
-]
-
-
-def _var_and_mean(
-    x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[torch.Tensor, torch.Tensor]:
-    variance = aten.var.correction(x, dim, correction=correction, keepdim=keepdim)
-    return variance, aten.mean.dim(x, dim, keepdim)
-
-
-def _scalar_first(operator: OpOverload) -> Callable[..., torch.Tensor]:
-    return lambda a, b: operator(aten.scalar_tensor(a, dtype=torch.result_type(a, b)), b)
-
-
-# Spellings that a runtime lacks, by those that both ExecuTorch's and ours have.
-_RESPELLED = {
-    aten.var_mean.correction: _var_and_mean,
-    aten.__lshift__.Scalar: aten.bitwise_left_shift.Tensor_Scalar,
-    aten.__lshift__.Tensor: aten.bitwise_left_shift.Tensor,
-    aten.__rshift__.Scalar: aten.bitwise_right_shift.Tensor_Scalar,
-    aten.__rshift__.Tensor: aten.bitwise_right_shift.Tensor,
-    **{
-        packet.Scalar_Tensor: _scalar_first(packet.Tensor)
-        for packet in (
-            *(aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor),
-            *(aten.bitwise_left_shift, aten.bitwise_right_shift),
-        )
-    },
-}
 
 
 @contextmanager
@@ -116,10 +70,9 @@ def _in_declared_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> dict[
 
 
 def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
-    table = torch.export.default_decompositions()
-    table.update(get_decompositions(_ALSO_DECOMPOSED) | _RESPELLED)
+    table = decomposition_table()
     table.update(recurrent.DECOMPOSITIONS)
-    for operator in [*_NEVER_DECOMPOSED, *preserved]:
+    for operator in preserved:
         table.pop(operator, None)
     with (
         failures_as_export_errors("PyTorch could not decompose the program"),

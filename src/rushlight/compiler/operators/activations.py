@@ -6,10 +6,10 @@ from rushlight.compiler.ir.expression import Expr, apply, where
 from rushlight.compiler.ir.graph import Tensor
 from rushlight.compiler.language import maths
 from rushlight.compiler.operators.arithmetic import clamp
-from rushlight.compiler.operators.conditions import require
+from rushlight.compiler.operators.conditions import dimension, require, require_equal
 from rushlight.compiler.operators.elementwise import Scalar, elementwise, floating
 from rushlight.compiler.operators.registry import operator
-from rushlight.compiler.operators.views import converted
+from rushlight.compiler.operators.views import converted, narrow
 
 
 @operator("relu.out")
@@ -50,3 +50,22 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 @operator("silu.out")
 def silu(x: Tensor) -> Tensor:
     return elementwise(lambda v: v * apply(maths.sigmoid, v), x)
+
+
+@operator("glu.out")
+def gated(x: Tensor, dim: int) -> Tensor:
+    require(x.rank > 0, "a scalar cannot be halved")
+    length = x.shape[dimension(dim, x.rank)]
+    require_equal(length // 2 * 2, length, "two halves and the whole axis")
+    halves = (narrow(x, dim, start, length // 2) for start in (0, length // 2))
+    return floating(lambda v, gate: v * apply(maths.sigmoid, gate), *halves)
+
+
+@operator("logit.out")
+def logit(x: Tensor, margin: float | None) -> Tensor:
+    def log_odds(p: Expr) -> Expr:
+        if margin is not None and margin >= 0:
+            p = where(p < margin, margin, where(p > 1 - margin, 1 - margin, p))
+        return apply(maths.log, p / (1 - p))
+
+    return floating(log_odds, x)

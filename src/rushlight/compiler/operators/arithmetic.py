@@ -178,7 +178,7 @@ def absolute(x: Tensor) -> Tensor:
     return elementwise(python.abs, x)
 
 
-@operator("sign.out")
+@operator("sign.out", "sgn.out")
 def sign(x: Tensor) -> Tensor:
     return elementwise(lambda v: cast(v > 0, v.dtype) - cast(v < 0, v.dtype), x)
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rushlight.compiler.dtypes import BOOL, UINT8, working_type
+from rushlight.compiler.ir.expression import Expr, as_expr
 from rushlight.compiler.ir.graph import Shape, Tensor, Update, compute, formula_over, private
-from rushlight.compiler.ir.index import Index
+from rushlight.compiler.ir.index import Index, maximum, product
 from rushlight.compiler.language.values import Value
 from rushlight.compiler.operators.conditions import (
     checked_index,
@@ -14,8 +15,11 @@ from rushlight.compiler.operators.conditions import (
     require,
     require_at_most,
     require_equal,
+    require_same_shape,
 )
 from rushlight.compiler.operators.elementwise import Argument, broadcast_shape, element
+from rushlight.compiler.operators.logic import masked_fill
+from rushlight.compiler.operators.masks import nonzero
 from rushlight.compiler.operators.registry import operator
 from rushlight.compiler.operators.views import (
     converted,
@@ -54,6 +58,13 @@ def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.shape else unsqueeze(x, 0)
 
 
+def _position(value: Expr, extent: Index, uses: Index, wraps: bool = False) -> Index:
+    """As `checked_index`, but the axis may be empty while there are no `uses` of it."""
+    if maximum(extent, 1) != extent:
+        require((as_expr(extent) > 0) | as_expr(uses).eq(0), "an empty axis cannot be indexed")
+    return checked_index(value, maximum(extent, 1), wraps)
+
+
 @operator("embedding.out")
 def embedding(table: Tensor, ids: Tensor, *training_options: object) -> Tensor:
     require(table.rank == 2, f"the table must have rank 2, not {table.rank}")
@@ -71,7 +82,9 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     result = compute(
         replaced(source.shape, dim, chosen.shape[0]),
         x.dtype,
-        lambda *i: source[replaced(i, dim, checked_index(chosen[i[dim]], source.shape[dim]))],
+        lambda *i: source[
+            replaced(i, dim, _position(chosen[i[dim]], source.shape[dim], index.count))
+        ],
     )
     return result if x.shape else reshape(result, ())
 
@@ -86,12 +99,13 @@ def _require_within(index: Tensor, x: Tensor, free: int | None) -> None:
 @operator("gather.out")
 def gather(x: Tensor, dim: int, index: Tensor, sparse_gradient: bool = False) -> Tensor:
     dim, source, chosen = dimension(dim, x.rank), _at_least_1d(x), _at_least_1d(index)
-    if 0 not in index.shape:
-        _require_within(chosen, source, dim)
+    if 0 in index.shape:
+        return converted(index, x.dtype)
+    _require_within(chosen, source, dim)
     result = compute(
         chosen.shape,
         x.dtype,
-        lambda *i: source[replaced(i, dim, checked_index(chosen[i], source.shape[dim]))],
+        lambda *i: source[replaced(i, dim, _position(chosen[i], source.shape[dim], index.count))],
     )
     return reshape(result, index.shape)
 
@@ -109,7 +123,7 @@ def scatter(
         _require_within(chosen, source, None)
 
     def point(*i: Index) -> tuple[Shape, Any]:
-        position = checked_index(chosen[i], base.shape[dim])
+        position = _position(chosen[i], base.shape[dim], index.count)
         return replaced(i, dim, position), element(source, i, x.dtype)
 
     return reshape(updated(base, chosen.shape, point, combine), x.shape)
@@ -120,13 +134,31 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return scatter(x, dim, index, source, combine=adding(x))
 
 
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8)
+
+
+def _without_masks(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A mask stands for the coordinates of its true elements."""
+    result: list[Tensor | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            result.append(index)
+            continue
+        require(index.rank > 0, "a mask needs a dimension")
+        covered = x.shape[len(result) : len(result) + index.rank]
+        require_same_shape(index.shape, covered, "the mask and what it indexes")
+        found = nonzero(index)
+        result += [select(found, 1, dim) for dim in range(index.rank)]
+    return result
+
+
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, Callable[..., Shape]]:
     """The shape of `x[indices]`, and the function from its indices to those of `x`."""
+    indices = _without_masks(x, indices)
     require(len(indices) <= x.rank, f"{len(indices)} indices are too many for rank {x.rank}")
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     require(len(given) > 0, "it needs an index tensor")
-    for index in given.values():
-        require(index.dtype not in (BOOL, UINT8), "indexing by a mask is not supported")
     chosen = broadcast_shape(*given.values())
     others = [dim for dim in range(x.rank) if dim not in given]
     # The indexed dimensions stay in place if they are adjacent, and otherwise come first.
@@ -137,7 +169,8 @@ def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Shape, Calla
         choice = i[start : start + len(chosen)]
         at = dict(zip(others, i[:start] + i[start + len(chosen) :], strict=True))
         for dim, index in given.items():
-            at[dim] = checked_index(element(index, choice, index.dtype), x.shape[dim], wraps=True)
+            value = element(index, choice, index.dtype)
+            at[dim] = _position(value, x.shape[dim], product(chosen), wraps=True)
         return tuple(at[dim] for dim in range(x.rank))
 
     return (*sizes[:start], *chosen, *sizes[start:]), locate
@@ -153,6 +186,11 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def index_put(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is not None and _is_mask(mask) and values.count == 1 and not accumulate:
+        require_same_shape(mask.shape, x.shape[: mask.rank], "the mask and what it indexes")
+        spread = reshape(mask, mask.shape + (1,) * (x.rank - mask.rank))
+        return masked_fill(x, spread, reshape(values, ()))
     shape, locate = _advanced(x, indices)
     if values.rank > len(shape):
         values = reshape(values, values.shape[values.rank - len(shape) :])

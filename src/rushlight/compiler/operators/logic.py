@@ -4,8 +4,8 @@ import math
 import operator as python
 from collections.abc import Callable
 
-from rushlight.compiler.dtypes import BOOL, is_float, is_signed
-from rushlight.compiler.ir.expression import Expr, apply, rounded, where
+from rushlight.compiler.dtypes import BOOL, FLOAT64, is_float, is_signed
+from rushlight.compiler.ir.expression import LEAST, Expr, apply, reduce, rounded, where
 from rushlight.compiler.ir.graph import Tensor, compute
 from rushlight.compiler.operators.conditions import require
 from rushlight.compiler.operators.elementwise import (
@@ -15,7 +15,7 @@ from rushlight.compiler.operators.elementwise import (
     element,
     elementwise,
 )
-from rushlight.compiler.operators.registry import operator
+from rushlight.compiler.operators.registry import Declared, operator
 
 Binary = Callable[[Expr, Expr], Expr]
 
@@ -100,3 +100,22 @@ def choose(condition: Tensor, a: Argument, b: Argument, /) -> Tensor:
 @operator("masked_fill.Scalar_out", "masked_fill.Tensor_out")
 def masked_fill(x: Tensor, mask: Tensor, value: Argument) -> Tensor:
     return choose(mask, elementwise(lambda v: v, value, dtype=x.dtype), x)
+
+
+@operator("allclose.out")
+def all_close(
+    a: Tensor,
+    b: Tensor,
+    relative: float,
+    absolute: float,
+    equal_nan: bool,
+    unused: bool,
+    *,
+    out: Declared,
+) -> Tensor:
+    def close(x: Expr, y: Expr) -> Expr:
+        near = (abs(x - y) <= abs(y) * relative + absolute) & (abs(x - y) < math.inf)
+        return x.eq(y) | near | (x.ne(x) & y.ne(y) & equal_nan)
+
+    each = elementwise(close, a, b, dtype=FLOAT64, result=BOOL)
+    return compute(out.bounds, BOOL, lambda *i: reduce(LEAST, each.shape, lambda *r: each[r]))

@@ -24,9 +24,16 @@ from rushlight.compiler.operators.conditions import (
     require_same_shape,
 )
 from rushlight.compiler.operators.creation import filled
-from rushlight.compiler.operators.reductions import Element, averaged, squared_deviation, summed
+from rushlight.compiler.operators.reductions import (
+    Element,
+    averaged,
+    mean_over,
+    squared_deviation,
+    summed,
+    variance,
+)
 from rushlight.compiler.operators.registry import operator
-from rushlight.compiler.operators.views import replaced, reshape
+from rushlight.compiler.operators.views import converted, replaced, reshape
 
 
 def _softmax_parts(own: Expr, extents: Shape, row: Element) -> tuple[Expr, Expr]:
@@ -70,8 +77,8 @@ def _moments(x: Tensor, outer: Shape, epsilon: float) -> tuple[Expr, Expr]:
     def element(*r: Index) -> Expr:
         return x[*outer, *r]
 
-    variance = squared_deviation(extents, element) / product(extents)
-    return averaged(extents, element), 1 / square_root(variance + epsilon)
+    spread = squared_deviation(extents, element) / product(extents)
+    return averaged(extents, element), 1 / square_root(spread + epsilon)
 
 
 def _affine(value: Expr, weight: Tensor | None, bias: Tensor | None, at: Shape) -> Expr:
@@ -147,17 +154,17 @@ def batch_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     mean: Tensor,
-    variance: Tensor,
+    spread: Tensor,
     momentum: float,
     epsilon: float,
 ) -> list[Tensor]:
     _require_float(x)
     require(x.rank >= 2, "it takes a batch and channels")
     channels, dtype = x.shape[1:2], working_type(x.dtype)
-    _require_parameters(channels, weight, bias, mean, variance)
+    _require_parameters(channels, weight, bias, mean, spread)
 
     def scale_or_shift(which: Index, c: Index) -> Expr:
-        scale = _affine(1 / square_root(cast(variance[c], dtype) + epsilon), weight, None, (c,))
+        scale = _affine(1 / square_root(cast(spread[c], dtype) + epsilon), weight, None, (c,))
         shift = _affine(-cast(mean[c], dtype) * scale, None, bias, (c,))
         return where(as_expr(which).eq(0), scale, shift)
 
@@ -169,3 +176,35 @@ def batch_norm(
         lambda *i: apply(values.multiply_add, x[i], factors[0, i[1]], factors[1, i[1]]),
     )
     return [result, filled((0,), 0, dtype), filled((0,), 0, dtype)]
+
+
+@operator("_native_batch_norm_legit.no_stats_out")
+def batch_norm_by_batch(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[Tensor]:
+    require(x.rank >= 2, "it takes a batch and channels")
+    wide, dims = converted(x, working_type(x.dtype)), [0, *range(2, x.rank)]
+    mean, spread = mean_over(wide, dims), variance(wide, dims, 0, False)
+    scale = compute(spread.shape, wide.dtype, lambda c: 1 / square_root(spread[c] + epsilon))
+    return [batch_norm(x, weight, bias, mean, spread, momentum, epsilon)[0], mean, scale]
+
+
+@operator("_native_batch_norm_legit.out")
+def batch_norm_with_statistics(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    spread: Tensor,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[Tensor]:
+    # An exporter writes the updates of running statistics as operators of their own.
+    require(not training, "it cannot update running statistics in place")
+    return batch_norm(x, weight, bias, mean, spread, momentum, epsilon)

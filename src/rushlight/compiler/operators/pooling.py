@@ -133,7 +133,7 @@ def average_pool(
     padding: list[int],
     ceil: bool,
     count_padding: bool,
-    divisor: int | None,
+    divisor: int | None = None,
 ) -> Tensor:
     pool = _Pool(rank, x, sizes, stride, padding, [1], ceil)
     source = pool.source(0)
@@ -198,3 +198,5 @@ for _rank in (2, 3):
     operator(f"avg_pool{_rank}d.out")(partial(average_pool, _rank))
     operator(f"avg_pool{_rank}d_backward.grad_input")(partial(average_pool_backward, _rank))
     operator(f"_adaptive_avg_pool{_rank}d.out")(partial(adaptive_average_pool, _rank))
+operator("avg_pool1d.out")(partial(average_pool, 1))
+operator("adaptive_avg_pool1d.out")(partial(adaptive_average_pool, 1))

@@ -1,5 +1,6 @@
 """Operators that combine elements along dimensions."""
 
+import operator as python
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,6 +10,7 @@ from rushlight.compiler.dtypes import (
     FLOAT64,
     INT64,
     UINT8,
+    UINT64,
     DType,
     is_float,
     working_type,
@@ -128,6 +130,13 @@ def variance(x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool) 
     return along(x, dims, keepdim, x.dtype, spread)
 
 
+@operator("var_mean.correction_out")
+def variance_and_mean(
+    x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool
+) -> list[Tensor]:
+    return [variance(x, dims, correction, keepdim), mean_over(x, dims, keepdim)]
+
+
 operator("var.out")(lambda x, dims, unbiased, keepdim: variance(x, dims, int(unbiased), keepdim))
 
 
@@ -167,6 +176,17 @@ for _name, _test, _reducer in (("max", "any", GREATEST), ("min", "all", LEAST)):
     operator(f"arg{_name}.out")(partial(extreme_index, _reducer))
     operator(f"{_name}.dim_{_name}")(partial(extreme_and_index, _reducer))
     operator(f"{_test}.out", f"{_test}.dims_out", f"{_test}.all_out")(partial(truth, _reducer))
+
+
+_PARITY = Reducer("parity", SUM.identity, python.xor)
+
+
+@operator("hash_tensor.out")
+def hashed(x: Tensor, dims: Dims, keepdim: bool, mode: int) -> Tensor:
+    require(mode == 0, f"there is no mode {mode}")
+    wide = converted(x, FLOAT64 if is_float(x.dtype) else INT64)
+    bits = compute(x.shape, UINT64, lambda *i: apply(Value.bitcast, wide[i], UINT64, dtype=UINT64))
+    return along(bits, dims, keepdim, UINT64, partial(reduce, _PARITY))
 
 
 def by_rows(

@@ -52,12 +52,14 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     "_to_copy.out",
     "dim_order_ops::_to_dim_order_copy.out",
     "dim_order_ops::_clone_dim_order.out",
+    "et_copy::_h2d_copy.out",
+    "et_copy::_d2h_copy.out",
 )
 def copy(x: Tensor, *layout_options: object, out: Declared) -> Tensor:
     return converted(x, out.dtype)
 
 
-@operator("copy.out", "copy_")
+@operator("copy.out", "copy_", "fill.Tensor_out")
 def overwrite(x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return converted(expand(source, x.shape), x.dtype)
 

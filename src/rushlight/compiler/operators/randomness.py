@@ -1,0 +1,85 @@
+"""Random numbers. Each use hashes a fresh seed with every position."""
+
+import math
+from collections.abc import Sequence
+
+from rushlight.compiler.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    is_float,
+    working_type,
+)
+from rushlight.compiler.ir.expression import Expr, apply, cast
+from rushlight.compiler.ir.graph import Tensor, compute
+from rushlight.compiler.ir.index import Index, flatten
+from rushlight.compiler.language import maths
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.operators.conditions import fresh_seed, require
+from rushlight.compiler.operators.creation import filled
+from rushlight.compiler.operators.elementwise import elementwise
+from rushlight.compiler.operators.registry import Declared, operator
+from rushlight.compiler.operators.sorting import ranking
+from rushlight.compiler.operators.views import converted, require_sizes
+
+_PRECISION = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
+
+
+@maths.costs(12)
+def _split_mix(seed: Value, position: Value) -> Value:
+    """Steele, Lea and Flood's SplitMix64, at any position of its sequence."""
+    return _mixed(_mixed(seed.astype(UINT64)) + position.astype(UINT64) * 0x9E37_79B9_7F4A_7C15)
+
+
+def _mixed(state: Value) -> Value:
+    state = (state ^ (state >> 30)) * 0xBF58_476D_1CE4_E5B9
+    state = (state ^ (state >> 27)) * 0x94D0_49BB_1331_11EB
+    return state ^ (state >> 31)
+
+
+def _uniform(shape: Sequence[Index], dtype: DType) -> Tensor:
+    """From 0 to below 1, in steps that `dtype` holds exactly."""
+    require(is_float(dtype), f"it makes floats, not {dtype}")
+    require_sizes(shape)
+    seed, bits = fresh_seed(), _PRECISION[dtype]
+
+    def element(*i: Index) -> Expr:
+        word = apply(_split_mix, seed, flatten(i, shape), dtype=UINT64)
+        return cast(cast(word & ((1 << bits) - 1), INT64), working_type(dtype)) * 2.0**-bits
+
+    return compute(shape, dtype, element)
+
+
+@operator("rand.out")
+def uniform(shape: Sequence[Index], *, out: Declared) -> Tensor:
+    return _uniform(shape, out.dtype)
+
+
+@operator("randn.out")
+def normal(shape: Sequence[Index], *, out: Declared) -> Tensor:
+    def box_muller(u: Expr, v: Expr) -> Expr:
+        radius = apply(maths.sqrt, apply(maths.log, 1 - u) * -2)
+        return radius * apply(maths.cos, v * (2 * math.pi))
+
+    u, v = (_uniform(shape, working_type(out.dtype)) for _ in range(2))
+    return elementwise(box_muller, u, v, result=out.dtype)
+
+
+@operator("randperm.out")
+def permutation(length: Index, *, out: Declared) -> Tensor:
+    return converted(ranking(_uniform([length], FLOAT64), length), out.dtype)
+
+
+@operator("native_dropout.out")
+def dropout(x: Tensor, p: float, training: bool | None) -> list[Tensor]:
+    require(0 <= p <= 1, f"{p} is not a probability")
+    if training is False:
+        return [x, filled(x.shape, True, BOOL)]
+    kept = elementwise(lambda u: u >= p, _uniform(x.shape, FLOAT32), result=BOOL)
+    scale = 0 if p == 1 else 1 / (1 - p)
+    return [elementwise(lambda v, keep: v * keep * scale, x, kept, dtype=x.dtype), kept]

@@ -1,0 +1,182 @@
+"""Special functions, orthogonal polynomials, and operators on a number's representation."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from rushlight.compiler.dtypes import BOOL, FLOAT64, INT32, is_float
+from rushlight.compiler.ir.expression import Expr, apply, as_expr, cast, where
+from rushlight.compiler.ir.graph import Tensor
+from rushlight.compiler.language import special, values
+from rushlight.compiler.language.maths import costs, exp, libm
+from rushlight.compiler.language.memory import stack_array
+from rushlight.compiler.language.values import Value, intrinsic, vector
+from rushlight.compiler.operators.conditions import require
+from rushlight.compiler.operators.elementwise import (
+    Argument,
+    common_type,
+    elementwise,
+    float_type,
+    floating,
+)
+from rushlight.compiler.operators.registry import operator
+
+
+def _in_float64(function: Callable[..., Value]) -> Callable[..., Tensor]:
+    costly = costs(200)(lambda *operands: function(*operands))
+    return partial(floating, lambda *v: apply(costly, *(cast(each, FLOAT64) for each in v)))
+
+
+def _bessel_i(order: int, x: Value) -> Value:
+    return special.scaled_bessel_i(order, x) * exp(abs(x))
+
+
+def _bessel_k(order: int, x: Value) -> Value:
+    return special.scaled_bessel_k(order, x) * exp(-x)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "digamma": special.digamma,
+    "erfinv": special.erfinv,
+    "hypot": partial(libm, "hypot"),
+    "i0": partial(_bessel_i, 0),
+    "igamma": lambda a, x: special.incomplete_gamma(a, x)[0],
+    "igammac": lambda a, x: special.incomplete_gamma(a, x)[1],
+    "lgamma": partial(libm, "lgamma"),
+    "special_airy_ai": special.airy,
+    "special_erfcx": special.erfcx,
+    "special_i1": partial(_bessel_i, 1),
+    "special_ndtri": special.ndtri,
+    "special_zeta": special.zeta,
+}
+for _order in (0, 1):
+    _FUNCTIONS |= {
+        f"special_bessel_j{_order}": partial(libm, f"j{_order}"),
+        f"special_bessel_y{_order}": partial(libm, f"y{_order}"),
+        f"special_i{_order}e": partial(special.scaled_bessel_i, _order),
+        f"special_modified_bessel_i{_order}": partial(_bessel_i, _order),
+        f"special_modified_bessel_k{_order}": partial(_bessel_k, _order),
+        f"special_scaled_modified_bessel_k{_order}": partial(special.scaled_bessel_k, _order),
+    }
+for _name, _function in _FUNCTIONS.items():
+    operator(f"{_name}.out")(_in_float64(_function))
+operator("special_zeta.self_scalar_out", "special_zeta.other_scalar_out")(_in_float64(special.zeta))
+
+
+@operator("polygamma.out")
+def polygamma(order: int, x: Tensor) -> Tensor:
+    require(order >= 0, f"there is no derivative of order {order}")
+    return _in_float64(special.polygamma)(order, x) if order else _in_float64(special.digamma)(x)
+
+
+def _register_polynomial(
+    name: str,
+    first: Callable[[Value], Value],
+    following: Callable[[Value, Value, Value, Value], Value],
+    shifted: bool = False,
+) -> None:
+    """`following(x, k, p, q)` is the polynomial of degree `k + 1`, after `p` and `q`."""
+
+    @costs(200)
+    def evaluate(x: Value, degree: Value) -> Value:
+        x, degree = values.aligned(x + x - 1 if shifted else x, intrinsic("trunc", degree))
+        last = special.iterate(
+            (1, first(x), 1),
+            lambda p, q, k: (k < degree) & (k + 1 > k) & q.eq(q),
+            lambda p, q, k: (q, following(x, k, p, q), k + 1),
+        )[1]
+        return values.where(degree > 0, last, degree.eq(0).astype(x.dtype))
+
+    overloads = (f"special_{name}.{each}out" for each in ("", "x_scalar_", "n_scalar_"))
+    operator(*overloads)(partial(floating, partial(apply, evaluate)))
+
+
+for _kind, _slope, _shift in (("t", 1, 0), ("u", 2, 0), ("v", 2, -1), ("w", 2, 1)):
+    for _prefix in ("", "shifted_"):
+        _register_polynomial(
+            f"{_prefix}chebyshev_polynomial_{_kind}",
+            partial(lambda slope, shift, x: x * slope + shift, _slope, _shift),
+            lambda x, k, p, q: (x + x) * q - p,
+            shifted=bool(_prefix),
+        )
+_register_polynomial(
+    "hermite_polynomial_h", lambda x: x + x, lambda x, k, p, q: (x * q - k * p) * 2
+)
+_register_polynomial("hermite_polynomial_he", lambda x: x, lambda x, k, p, q: x * q - k * p)
+_register_polynomial(
+    "laguerre_polynomial_l",
+    lambda x: 1 - x,
+    lambda x, k, p, q: ((k + k + (1 - x)) * q - k * p) / (k + 1),
+)
+_register_polynomial(
+    "legendre_polynomial_p", lambda x: x, lambda x, k, p, q: ((k + k + 1) * x * q - k * p) / (k + 1)
+)
+
+
+@costs(200)
+def _euclid(a: Value, b: Value) -> Value:
+    def step(a: Value, b: Value) -> tuple[Value, Value]:
+        # Lanes that have finished still divide, and the least integer by -1 would trap.
+        return b, a % values.where(b.eq(0) | (b + 1).eq(0) & (b < 0), 1, b)
+
+    return special.iterate((abs(a), abs(b)), lambda a, b: b.ne(0), step)[0]
+
+
+@operator("gcd.out")
+def common_divisor(a: Tensor, b: Tensor) -> Tensor:
+    require(common_type(a, b).kind in "iu", "it takes integers")
+    return elementwise(partial(apply, _euclid), a, b)
+
+
+@operator("copysign.out", "copysign.Scalar_out")
+def with_sign(size: Tensor, sign: Argument) -> Tensor:
+    return floating(partial(apply, intrinsic, "copysign"), size, sign)
+
+
+@operator("signbit.out")
+def sign_bit(x: Tensor) -> Tensor:
+    def negative(v: Expr) -> Expr:
+        return apply(intrinsic, "copysign", as_expr(1, v.dtype), v) < 0
+
+    return elementwise(negative, x, dtype=float_type(x), result=BOOL)
+
+
+@operator("nextafter.out")
+def next_after(x: Tensor, towards: Tensor) -> Tensor:
+    dtype = float_type(x, towards)
+    integer = np.dtype(f"i{dtype.itemsize}")
+
+    def step(v: Expr, goal: Expr) -> Expr:
+        bits = apply(Value.bitcast, cast(abs(v), dtype), integer, dtype=integer)
+        outwards = v.eq(0) | ((goal > v) ^ (v < 0))
+        size = apply(Value.bitcast, where(outwards, bits + 1, bits - 1), dtype, dtype=dtype)
+        moved = apply(intrinsic, "copysign", cast(size, v.dtype), where(v.eq(0), goal, v))
+        return where(v.eq(goal), goal, where(v.ne(v) | goal.ne(goal), math.nan, moved))
+
+    return floating(step, x, towards)
+
+
+def _binary_exponent(x: Value) -> Value:
+    cell, exponents = stack_array(x.function, INT32, 1), []
+    for number in range(x.lanes):
+        x.function.call("frexp", x.lane(number).astype(FLOAT64), cell, returns=FLOAT64)
+        exponents.append(cell.load())
+    return vector(exponents)
+
+
+@operator("frexp.Tensor_out")
+def mantissa_and_exponent(x: Tensor) -> list[Tensor]:
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
+
+    def exponent(v: Expr) -> Expr:
+        return apply(_binary_exponent, v, dtype=INT32)
+
+    def mantissa(v: Expr) -> Expr:
+        # In two halves, since a subnormal's scale overflows.
+        half, power = exponent(v) / 2, exponent(v)
+        first, second = (apply(libm, "exp2", cast(-n, FLOAT64)) for n in (half, power - half))
+        return cast(v, FLOAT64) * first * second
+
+    return [elementwise(mantissa, x), elementwise(exponent, x, result=INT32)]
