@@ -1,0 +1,116 @@
+"""What it means for a result on an OpInfo sample to agree with PyTorch's."""
+
+import re
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Relative to each element, and to the greatest finite one.
+TOLERANCES = {
+    torch.float64: (1e-7, 1e-9),
+    torch.float32: (1e-4, 1e-5),
+    torch.float16: (4e-3, 2e-3),
+    torch.bfloat16: (3e-2, 1.6e-2),
+}
+
+_RANDOM = re.compile(
+    r"(new_)?empty.*|rand.*|normal.*|bernoulli|multinomial|cauchy|exponential|geometric|log_normal"
+    r"|uniform|(svd|pca)_lowrank|resize_(as_)?"
+)
+_SOMETIMES_RANDOM = re.compile(r"nn\.functional\.(.*dropout.*|rrelu|fractional.*|.*attention.*)")
+
+
+def is_deterministic(info, args, kwargs):
+    """False if the result is random or uninitialised."""
+    if _RANDOM.fullmatch(info.full_name):
+        return False
+    if not _SOMETIMES_RANDOM.fullmatch(info.full_name):
+        return True
+    # These operators' wrappers fix the seed, so watch for a draw instead of comparing two runs.
+    with _Draws() as draws:
+        info.op(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+    return not draws.seen
+
+
+class _Draws(torch.utils._python_dispatch.TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        before = torch.get_rng_state()
+        result = function(*args, **(kwargs or {}))
+        self.seen |= not torch.equal(before, torch.get_rng_state())
+        return result
+
+
+def _selection(case, results):
+    """Among equal elements, PyTorch does not say whose index it gives."""
+    (x, *rest), options = case.arguments(case.tensors)
+    if len(results) < 2 or not x.dim() or not x.numel():
+        return results
+    position = 0 if case.info.name in ("mode", "median", "nanmedian") else 1
+    dim = options.get("dim", rest[position] if len(rest) > position else -1)
+    values, indices = results
+    return [values, x.gather(dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))]
+
+
+def _singular_vectors(case, results):
+    """They are fixed only up to sign, so compare what they multiply to."""
+    u, s, v = results
+    v, k = (v if case.info.name == "svd" else v.mT), s.shape[-1]
+    product = u[..., :k] * s.unsqueeze(-2) @ v[..., :k].mT
+    return [s, product, u.mT @ u, v.mT @ v]
+
+
+def _eigenvectors(case, results):
+    values, vectors = results
+    return [values, vectors * values.unsqueeze(-2) @ vectors.mT, vectors.mT @ vectors]
+
+
+_INVARIANTS = {
+    **dict.fromkeys(("topk", "kthvalue", "mode", "median", "nanmedian"), _selection),
+    **dict.fromkeys(("svd", "linalg.svd"), _singular_vectors),
+    "linalg.eigh": _eigenvectors,
+}
+
+
+def _assert_close(ours, theirs, least_precise):
+    if not torch.is_tensor(theirs):
+        assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
+        return
+    relative, absolute = 0, 0
+    if theirs.is_floating_point() or theirs.is_complex():
+        types = theirs.dtype.to_real(), least_precise
+        relative, share = max(TOLERANCES.get(dtype, (0, 0)) for dtype in types)
+        wide = theirs.to(torch.cdouble if theirs.is_complex() else torch.double)
+        absolute = share * wide.abs().nan_to_num(0, 0, 0).max().item() if theirs.numel() else 0
+    torch.testing.assert_close(ours, theirs, rtol=relative, atol=absolute, equal_nan=True)
+
+
+def _assert_all_close(case, ours, theirs):
+    assert len(ours) == len(theirs), f"{len(ours)} results, not {len(theirs)}"
+    if invariants := _INVARIANTS.get(case.info.name):
+        assert [each.shape for each in ours] == [each.shape for each in theirs]
+        ours, theirs = invariants(case, ours), invariants(case, theirs)
+    for pair in zip(ours, theirs, strict=True):
+        _assert_close(*pair, case.dtype)
+
+
+def assert_agree(case, ours, theirs):
+    """Close to PyTorch's result, or else to its result in float64, rounded."""
+    ours = [
+        torch.as_tensor(a) if torch.is_tensor(b) else a for a, b in zip(ours, theirs, strict=True)
+    ]
+    try:
+        _assert_all_close(case, ours, theirs)
+    except AssertionError:
+        if case.info.name.startswith(("special.bessel_", "special.airy")):
+            # PyTorch's are good to only a few digits in float64. The reference is SciPy's.
+            exact = torch.as_tensor(case.info.ref(case.tensors[0].double().numpy()))
+            return _assert_all_close(case, ours, [exact.to(theirs[0].dtype)])
+        if not case.dtype.is_floating_point or case.dtype == torch.float64:
+            raise
+        wide = tree_leaves(case([t.double() if t.dtype == case.dtype else t for t in case.tensors]))
+        exact = [
+            a.to(b.dtype) if torch.is_tensor(a) else a for a, b in zip(wide, theirs, strict=True)
+        ]
+        _assert_all_close(case, ours, exact)
