@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from exir.support import Stock
+from exir.support import Lambda, Stock
 from oracle import assert_matches
 from torch import nn
 from torch.export import Dim
@@ -99,6 +99,18 @@ def test_channels_last_arguments():
     model = module({"residual": convolved(torch.add), "between": convolved(lambda h, x: -h.erf())})
     inputs = (pictures()[0].contiguous(memory_format=torch.channels_last),)
     assert_right(rushlight.load(lowered_by_stock(model, inputs).buffer), model, inputs)
+
+
+def test_axes_of_size_one_that_two_orders_fit():
+    layers = nn.Conv2d(1, 4, 1), nn.Conv2d(3, 1, 1), nn.Conv2d(3, 4, 1), nn.Conv2d(3, 4, 3)
+    shapes = (1, 1, 6, 9), (1, 3, 6, 9), (2, 3, 1, 1), (1, 3, 3, 9)
+    inputs = tuple(torch.randn(shape).to(memory_format=torch.channels_last) for shape in shapes)
+    model = Lambda(
+        lambda self, *given: [layer(x) for layer, x in zip(self.layers, given, strict=True)],
+        layers=nn.ModuleList(layers),
+    )
+    loaded = rushlight.load(lowered_by_stock(model, inputs).buffer)
+    assert_matches(loaded(*inputs), model(*inputs))
 
 
 def test_constants_in_a_ptd(tmp_path):

@@ -1,10 +1,10 @@
 """Our XNNPACK files give PyTorch's answers on stock ExecuTorch, and when read back."""
 
-import logging
 import random
 
 import pytest
 import torch
+from click.testing import CliRunner
 from exir.support import Lambda, Stock
 from oracle import assert_matches
 from torch import nn
@@ -22,6 +22,7 @@ from xnnpack.support import (
 
 import rushlight
 from rushlight.backends.xnnpack import ConfigPrecisionType, XnnpackPartitioner
+from rushlight.cli.main import commands
 from rushlight.exir import to_edge
 from rushlight.exir.backend import to_backend
 
@@ -105,7 +106,7 @@ def test_half_precision():
 
 
 def test_what_xnnpack_would_get_wrong_stays_outside():
-    hidden = torch.ones(9, 9, dtype=torch.bool).tril(-1)
+    hidden, matrix = torch.ones(9, 9, dtype=torch.bool).tril(-1), torch.randn(8, 8)
     cases = {
         "integers": lambda x, y: x.int() + y.int(),
         "mixed types": lambda x, y: x * y.double(),
@@ -121,6 +122,8 @@ def test_what_xnnpack_would_get_wrong_stays_outside():
         "rounded scale": lambda x, y: F.interpolate(x, scale_factor=1.3, mode="bilinear"),
         "masked row": lambda x, y: F.scaled_dot_product_attention(x, y, y, hidden),
         "computed filter": lambda x, y: F.conv2d(x, y[:, :, :3, :3]),
+        "weights of two calls": lambda x, y: (x @ (shared := matrix.T)).erf() @ shared,
+        "only constants": lambda x, y: matrix.T * 2,
         "unchanged": lambda x, y: x.permute(0, 1, 2, 3).clone(),
         "twice": lambda x, y: (x.mT.mT + 0).clone(),
     }
@@ -201,7 +204,16 @@ def test_weights_in_a_ptd(tmp_path):
         rushlight.load(pte)
 
 
-def test_options(caplog):
+def test_the_command_line(tmp_path):
+    source, output = tmp_path / "model.pt2", tmp_path / "model.pte"
+    torch.export.save(torch.export.export(nn.Linear(3, 2), (torch.ones(1, 3),)), source)
+    arguments = ["export", str(source), "--backend", "xnnpack", "-o", str(output)]
+    result = CliRunner().invoke(commands, arguments)
+    assert result.exit_code == 0, result.output
+    assert calls_of(output.read_bytes()) == [["FullyConnected"]]
+
+
+def test_options(capsys):
     model = module({"layers": nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Softmin(-1))})
     inputs = pictures()
     traced = torch.export.export(model, inputs)
@@ -213,9 +225,9 @@ def test_options(caplog):
 
     assert calls(per_op_mode=True) == [["FullyConnected"], ["Tanh"], ["Negate"], ["Softmax"]]
     assert calls(config_precisions=ConfigPrecisionType.STATIC_QUANT) == []
-    with caplog.at_level(logging.WARNING):
-        assert calls(configs=[torch.ops.aten.tanh.default], verbose=True) == [["Tanh"]]
-    assert "aten.neg.default" in caplog.text and "layers.0.2" in caplog.text
+    assert "stays" not in capsys.readouterr().err
+    assert calls(configs=[torch.ops.aten.tanh.default], verbose=True) == [["Tanh"]]
+    assert "aten.neg.default 'in layers.0.2' stays" in capsys.readouterr().err
     with pytest.raises(rushlight.Error, match="erf"):
         XnnpackPartitioner(configs=[torch.ops.aten.erf.default])
     with pytest.raises(rushlight.Error, match=r"xnnpack.*'xnpack'"):

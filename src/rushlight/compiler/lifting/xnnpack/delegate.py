@@ -1,6 +1,7 @@
 """Runs a delegate's nodes on symbolic tensors."""
 
 import math
+from collections.abc import Sequence
 
 from rushlight.compiler.artifact import Source
 from rushlight.compiler.dtypes import is_float
@@ -32,15 +33,18 @@ def open_delegate(
     values = _Values(payload, frame)
     for value in payload.inputs:
         number = args[value.external_id]
-        order = _declared(frame, number).dim_order
+        order = _memory_order(_declared(frame, number), value)
         values.receive(value, permute(frame.read(number), order))
     for position, node in enumerate(payload.graph.nodes):
         try:
             values.run(node)
         except (Refusal, OverflowError) as refusal:
             raise Refusal(f"node {position} ({type(node.operation).__name__}): {refusal}") from None
-    numbers = {args[value.external_id]: value.id_out for value in payload.outputs}
-    return {n: _as_declared(values.read(own), _declared(frame, n)) for n, own in numbers.items()}
+    numbers = {args[value.external_id]: value for value in payload.outputs}
+    return {
+        number: _as_declared(values.read(value.id_out), _declared(frame, number), value)
+        for number, value in numbers.items()
+    }
 
 
 def _declared(frame: Frame, number: int) -> schema.Tensor:
@@ -50,12 +54,23 @@ def _declared(frame: Frame, number: int) -> schema.Tensor:
     return declared
 
 
-def _as_declared(result: Tensor, declared: schema.Tensor) -> Tensor:
+def _memory_order(declared: schema.Tensor, value: TensorValue) -> Sequence[int]:
+    """Axes of size 1 can lie anywhere, and a program and its delegate may place them apart."""
+    sizes, own = declared.sizes, declared.dim_order
+    for order in (own, (0, 1, 2, 3), (0, 2, 3, 1)) if len(sizes) == 4 else (own, sorted(own)):
+        same_bytes = [d for d in order if sizes[d] != 1] == [d for d in own if sizes[d] != 1]
+        if same_bytes and [sizes[d] == 1 for d in order] == [n == 1 for n in value.dims]:
+            return order
+    return own
+
+
+def _as_declared(result: Tensor, declared: schema.Tensor, value: TensorValue) -> Tensor:
     """From memory order, in which XNNPACK has every tensor, and a scalar as one element."""
     if not declared.sizes:
         return reshape(result, ())
     require(result.rank == len(declared.sizes), "its result is declared with another rank")
-    return permute(result, [declared.dim_order.index(dim) for dim in range(result.rank)])
+    order = _memory_order(declared, value)
+    return permute(result, [order.index(dim) for dim in range(result.rank)])
 
 
 def _scalar_type(value: TensorValue) -> ScalarType:
