@@ -137,12 +137,12 @@ def _whisper_encoder() -> Built:
     return _OneOutput(model.encoder, "last_hidden_state"), (x,)
 
 
-def _pretrained(kind: str, name: str, config: Any) -> Any:
+def _pretrained(kind: str, name: str, config: Any, **options: Any) -> Any:
     """The model of that name, or one with random weights if there is a `config`."""
     import transformers
 
     factory = getattr(transformers, f"AutoModelFor{kind}" if kind else "AutoModel")
-    return factory.from_config(config) if config else factory.from_pretrained(name)
+    return factory.from_config(config) if config else factory.from_pretrained(name, **options)
 
 
 def _vit(config: Any = None, side: int = 224) -> Built:
@@ -156,7 +156,20 @@ def _dinov2(config: Any = None, side: int = 224) -> Built:
 
 
 def _detr(config: Any = None, side: int = 480) -> Built:
-    model = _pretrained("ObjectDetection", "facebook/detr-resnet-50", config)
+    from transformers import ResNetConfig
+
+    # The checkpoint's ResNet-50 is timm's. With its weights renamed, transformers' own will do.
+    names = {
+        r"model\.conv1\.": "model.embedder.embedder.convolution.",
+        r"model\.bn1\.": "model.embedder.embedder.normalization.",
+        **{rf"model\.layer{n + 1}\.": f"model.encoder.stages.{n}.layers." for n in range(4)},
+        **{rf"(?<=\d)\.conv{n + 1}\.": f".layer.{n}.convolution." for n in range(3)},
+        **{rf"(?<=\d)\.bn{n + 1}\.": f".layer.{n}.normalization." for n in range(3)},
+        r"downsample\.0": "shortcut.convolution",
+        r"downsample\.1": "shortcut.normalization",
+    }
+    options = {"backbone_config": ResNetConfig(), "key_mapping": names}
+    model = _pretrained("ObjectDetection", "facebook/detr-resnet-50", config, **options)
     return _OneOutput(model, "logits"), (torch.randn(1, 3, side, side * 4 // 3),)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import geometric_mean
 
 from rich.table import Table
@@ -9,7 +10,7 @@ from rich.table import Table
 from benchmarks import measurements
 from benchmarks.engines import CROSSINGS, OURS
 from benchmarks.tables import figures_table
-from benchmarks.workspace import Workspace, note
+from benchmarks.workspace import Workspace, note, sparing_peers
 
 ROUNDS = 2
 
@@ -23,6 +24,8 @@ class Heat:
     seconds: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     limit_seconds: float | None = None
+    # The peers that gave no time, and at which step.
+    failures: dict[str, str] = field(default_factory=dict)
 
     def ratios(self) -> dict[str, float]:
         """Each peer's time, and the hardware limit, as a multiple of our time."""
@@ -47,7 +50,15 @@ def run(
         # Taking turns spreads a noisy spell over all the engines.
         for engine in list(engines) * ROUNDS:
             path = workspace.file(heat.model, engine)
-            result = workspace.call(measurements.latency, engine, path, threads, example, seconds)
+            result = None
+            if exported := Path(path).exists():
+                with sparing_peers(engine):
+                    result = workspace.call(
+                        measurements.latency, engine, path, threads, example, seconds
+                    )
+            if result is None:
+                heat.failures[engine] = "cannot run" if exported else "cannot export"
+                continue
             heat.seconds[engine] = min(result["seconds"], heat.seconds.get(engine, float("inf")))
             heat.errors[engine] = max(result["error"], heat.errors.get(engine, 0.0))
     if OURS in engines:
@@ -60,7 +71,8 @@ def run(
 
 def mean_ratios(heats: Sequence[Heat]) -> dict[str, float]:
     ratios = [heat.ratios() for heat in heats]
-    return {name: geometric_mean(row[name] for row in ratios) for name in ratios[0]}
+    names = dict.fromkeys(name for row in ratios for name in row)
+    return {name: geometric_mean(row[name] for row in ratios if name in row) for name in names}
 
 
 def crossing_table(heats: Sequence[Heat]) -> Table:
@@ -72,7 +84,9 @@ def crossing_table(heats: Sequence[Heat]) -> Table:
     )
     for heat in heats:
         times = [
-            f"{heat.seconds[engine] * 1e3:.4g}"
+            heat.failures.get(engine)
+            or heat.failures.get(own)
+            or f"{heat.seconds[engine] * 1e3:.4g}"
             + (f" ({heat.seconds[engine] / heat.seconds[own]:.2f}x)" if engine != own else "")
             for own, engine in pairs
         ]
@@ -81,7 +95,7 @@ def crossing_table(heats: Sequence[Heat]) -> Table:
 
 
 def table(heats: Sequence[Heat]) -> Table:
-    engines, means = list(heats[0].seconds), mean_ratios(heats)
+    engines, means = list(heats[0].seconds | heats[0].failures), mean_ratios(heats)
     result = figures_table(
         f"Milliseconds (and as a multiple of Rushlight's), threads: {heats[0].threads}",
         ["model", *engines, "share of limit", "worst error"],
@@ -89,12 +103,13 @@ def table(heats: Sequence[Heat]) -> Table:
     for heat in heats:
         ratios = heat.ratios()
         times = [
-            f"{heat.seconds[engine] * 1e3:.4g}"
+            heat.failures.get(engine)
+            or f"{heat.seconds[engine] * 1e3:.4g}"
             + (f" ({ratios[engine]:.2f}x)" if engine in ratios else "")
             for engine in engines
         ]
         share = f"{ratios['limit']:.0%}" if ratios else ""
-        result.add_row(heat.model, *times, share, f"{max(heat.errors.values()):.1e}")
+        result.add_row(heat.model, *times, share, f"{max(heat.errors.values(), default=0):.1e}")
     if means:
         cells = [f"{means[engine]:.2f}x" if engine in means else "" for engine in engines]
         result.add_row("geometric mean", *cells, f"{means['limit']:.0%}")

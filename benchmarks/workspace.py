@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from benchmarks import exporters
 from benchmarks.engines import ENGINES, OURS
 
 # The largest error allowed, as a share of the largest output, by precision.
-TOLERANCES = {"fp32": 1e-4}
+TOLERANCES = {"fp32": 1e-4, "int8": 0.25}
 
 # OpenVINO reports its use unless CI is true.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CI": "true"}
@@ -23,6 +24,17 @@ NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "
 
 def note(text: str) -> None:
     click.echo(text, err=True)
+
+
+@contextmanager
+def sparing_peers(engine: str) -> Iterator[None]:
+    """A peer that fails is reported and drops out. Our own failure ends the run."""
+    try:
+        yield
+    except click.ClickException as error:
+        if OURS in engine or OURS in ENGINES[engine].file_format:
+            raise
+        note(f"{engine} failed: {error.message}")
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,8 @@ class Workspace:
             for engine in engines:
                 stale = export_ours and ENGINES[engine].file_format.startswith(OURS)
                 if stale or not Path(self.file(model, engine)).exists():
-                    self.export(model, engine)
+                    with sparing_peers(engine):
+                        self.export(model, engine)
 
     def export(self, model: str, engine: str) -> dict[str, float]:
         note(f"Exporting {model} for {engine}")

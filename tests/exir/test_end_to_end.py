@@ -10,6 +10,7 @@ import rushlight
 from rushlight import runtime
 from rushlight.backends.example.lowering import ExamplePartitioner
 from rushlight.backends.example.running import BACKEND_ID, ExampleRunner
+from rushlight.compiler.operators.registry import OPERATORS
 from rushlight.errors import UnsupportedError
 from rushlight.exir import to_edge
 from rushlight.exir.backend import to_backend
@@ -105,13 +106,15 @@ def test_a_custom_operator():
     assert_same(load(module, (X,))(X), module(X))
 
 
-def test_export_lists_all_that_cannot_run_with_its_layer():
+def test_export_lists_all_that_cannot_run_with_its_layer(monkeypatch):
+    for name in ("aten::atan.out", "aten::cosh.out"):
+        monkeypatch.delitem(OPERATORS, name)
     model = nn.Sequential(
-        Lambda(torch.special.airy_ai),
+        Lambda(torch.atan),
         Lambda(lambda x: x + x.new_ones(x.long().sum().item()).sum()),
-        nn.Sequential(Lambda(torch.special.bessel_y1)),
+        nn.Sequential(Lambda(torch.cosh)),
     )
     with pytest.raises(UnsupportedError) as caught:
         rushlight.export(model, (X,))
-    for expected in (r"airy_ai.*\b0\b", r"no upper bound.*\b1\b", r"bessel_y1.*2\.0"):
+    for expected in (r"atan.*\b0\b", r"no upper bound.*\b1\b", r"cosh.*2\.0"):
         caught.match(expected)

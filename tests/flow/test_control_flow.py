@@ -9,6 +9,7 @@ from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import rushlight
+from rushlight.compiler.operators.registry import OPERATORS
 from rushlight.errors import UnsupportedError
 from rushlight.exir import ExportPass, to_edge
 
@@ -139,7 +140,8 @@ def test_bodies_use_weights_and_state_and_name_their_layers():
     assert "aten::addmm.out" in operators_of(program)
 
 
-def test_a_refusal_inside_a_body_names_the_layer_that_branches():
-    model = nn.Sequential(Gated(Lambda(torch.special.airy_ai)))
-    with pytest.raises(UnsupportedError, match=r"airy_ai.*in 0"):
+def test_a_refusal_inside_a_body_names_the_layer_that_branches(monkeypatch):
+    monkeypatch.delitem(OPERATORS, "aten::atan.out")
+    model = nn.Sequential(Gated(Lambda(torch.atan)))
+    with pytest.raises(UnsupportedError, match=r"atan.*in 0"):
         rushlight.export(model, (torch.rand(3, 4),))

@@ -63,9 +63,15 @@ def test_real_and_bitwise_functions_of_sizes():
 def test_sizes_that_depend_on_data_are_bounded_by_their_sources(rows):
     def function(x):
         picked = x.masked_select(x > 0)
-        return (x > 0).nonzero() * 2, picked.exp(), picked.sum(), x[x[:, 0] > 0] + 1
+        return (
+            (x > 0).nonzero() * 2,
+            picked.exp(),
+            x[0].masked_select(x > 0),
+            x[x[:, 0] > 0] + 1,
+            x.round().unique(),
+        )
 
-    program = rushlight.export(exported(function, torch.randn(6, 3), dynamic=({0: rows},)))
+    program = rushlight.export(Lambda(function), (torch.randn(6, 3),), None, (({0: rows},),))
     assert max(math.prod(each.sizes) for each in values_of(program, schema.Tensor)) <= 100
     model = rushlight.load(program.buffer)
     for x in (torch.randn(6, 3), torch.ones(6, 3), -torch.ones(4, 3), torch.randn(2, 3)):
@@ -142,6 +148,11 @@ def test_an_integer_that_the_model_branches_on_is_checked():
 def test_an_integer_that_sizes_a_tensor_needs_a_maximum():
     with pytest.raises(UnsupportedError, match="no upper bound"):
         rushlight.export(exported(lambda x, n: x.repeat(n), X, 3, dynamic=(None, Dim.DYNAMIC)))
+
+
+def test_one_example_tensor_may_stand_for_two_inputs():
+    model = load(Lambda(lambda x, y: x + 2 * y), (X, X))
+    assert_same(model(X, X + 1), 3 * X + 2)
 
 
 def test_keywords_given_by_position_follow_the_signature():

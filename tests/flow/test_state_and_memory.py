@@ -32,6 +32,10 @@ def by_us(programs):
     return rushlight.load(rushlight.export(programs).buffer)
 
 
+def by_us_with_delegates(programs):
+    return rushlight.load(rushlight.export(programs, backend="xnnpack").buffer)
+
+
 def by_stock(programs, **options):
     config = stock.ExecutorchBackendConfig(**options)
     return rushlight.load(stock.to_edge(programs).to_executorch(config).buffer)
@@ -65,7 +69,10 @@ def test_each_load_has_its_own_state():
     assert_same(second(X), start() + X)
 
 
-@pytest.mark.parametrize(("build", "initial"), [(by_us, start()), (by_stock_sharing, X * 0)])
+@pytest.mark.parametrize(
+    ("build", "initial"),
+    [(by_us, start()), (by_us_with_delegates, start()), (by_stock_sharing, X * 0)],
+)
 def test_methods_share_one_state(build, initial):
     functions = {
         "add": add,

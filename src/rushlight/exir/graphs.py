@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from torch.utils import _pytree as pytree
 from rushlight.errors import ExportError, UnsupportedError
 
 STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_IS_STATE = "is_state"
 _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "debug_handle")
 _SYMBOLIC_ARGUMENTS = {
     torch.SymInt: SymIntArgument,
@@ -63,8 +64,36 @@ def stored_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tens
 
 
 def mutated_names(program: ExportedProgram) -> set[str | None]:
+    """What the program changes, and what `mark_shared_state` found that other methods do."""
     specs = program.graph_signature.output_specs
-    return {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+    shared = {spec.target for node, spec in inputs_of(program).items() if node.meta.get(_IS_STATE)}
+    return shared | {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+
+
+def mark_shared_state(program: ExportedProgram, methods: Iterable[ExportedProgram]) -> None:
+    """A buffer that `program` only reads is no constant if another method changes it."""
+    states = [
+        (name, tensor)
+        for method in methods
+        for mutated in [mutated_names(method)]
+        for name, tensor in stored_tensors(method).values()
+        if name in mutated
+    ]
+    for node, (name, tensor) in stored_tensors(program).items():
+        node.meta[_IS_STATE] = any(
+            memory_of(tensor) == memory_of(state) or (name == its_name and are_equal(tensor, state))
+            for its_name, state in states
+        )
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    # Empty tensors all have address 0.
+    address = tensor.data_ptr() or id(tensor)
+    return address, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def are_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a, b)
 
 
 def arguments_of(node: Node) -> dict[str, Any]:

@@ -27,7 +27,13 @@ _INTERVAL_RULES = {
     for name in ("add", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 }
 # These give at most one entry for each element of their operands, broadcast together.
-_SELECTIONS = {aten.nonzero.default, aten.masked_select.default}
+_SELECTIONS = {
+    aten.nonzero.default,
+    aten.masked_select.default,
+    aten._unique2.default,
+    aten.unique_dim.default,
+    aten.unique_consecutive.default,
+}
 _LARGEST_INT = 2**63 - 1
 
 
@@ -50,7 +56,7 @@ class Sizes:
     def upper_bound(self, size: int | torch.SymInt) -> int | None:
         """The largest value that a size can take, or None if nothing limits it."""
         upper = self._range_of(expression_of(size), self._traced | self._ranges).upper
-        return int(upper) if upper < int_oo else None
+        return int(upper) if upper < _LARGEST_INT - 1 else None
 
     def always_holds(self, condition: Any) -> bool:
         """Whether the ranges of the inputs and the bounds of tensors already ensure a condition."""
@@ -156,6 +162,7 @@ class Sizes:
 def _limits_set_by(node: Node, bodies: list[GraphModule]) -> Iterator[tuple[Any, list[Any]]]:
     """Sizes, each with others whose largest it cannot pass once the node has run."""
     result: Any = node.meta.get("val")
+    fresh = node.meta.get("unbacked_bindings", ())
     if node.target is aten._assert_scalar.default and isinstance(test := node.args[0], Node):
         sides = value_of(test.args)
         if test.target in (operator.le, operator.lt, operator.eq):
@@ -163,12 +170,11 @@ def _limits_set_by(node: Node, bodies: list[GraphModule]) -> Iterator[tuple[Any,
         if test.target in (operator.ge, operator.gt, operator.eq):
             yield sides[1], [sides[0]]
     elif node.target in _SELECTIONS:
-        shape = torch.broadcast_shapes(*(each.shape for each in value_of(node.args)))
-        yield result.shape[0], [math.prod(shape)]
+        shape = torch.broadcast_shapes(*(value_of(each).shape for each in node.all_input_nodes))
+        yield from ((symbol, [math.prod(shape)]) for symbol in fresh)
     elif node.target is aten.index.Tensor:
         indices = [each for each in value_of(node.args[1]) if each is not None]
         if all(each.dtype in (torch.bool, torch.uint8) for each in indices):
-            fresh = node.meta.get("unbacked_bindings", ())
             yield from ((symbol, [indices[0].numel()]) for symbol in fresh)
     elif node.target is aten.slice_copy.Tensor:
         source, axis, *_ = value_of(tuple(graphs.arguments_of(node).values()))

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -44,7 +45,7 @@ def capture(
         )
     with failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"):
         args, kwargs = _unshared((tuple(args), kwargs and _in_declared_order(module, kwargs)))
-        with recurrent.traced_as_scans(), assertions.recording_messages() as messages:
+        with _corrected_shapes(), assertions.recording_messages() as messages:
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[assertions.MESSAGES] = messages
     return program
@@ -77,20 +78,40 @@ def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> Ex
     with (
         failures_as_export_errors("PyTorch could not decompose the program"),
         _retracing(program),
-        recurrent.traced_as_scans(but=preserved),
+        _corrected_shapes(preserved),
     ):
         return program.run_decompositions(table)
 
 
 def functionalise(program: ExportedProgram) -> ExportedProgram:
     """Remove changes in place, and decompose nothing."""
-    with failures_as_export_errors("PyTorch could not trace the program"), _retracing(program):
+    heading = "PyTorch could not trace the program"
+    with failures_as_export_errors(heading), _retracing(program), _corrected_shapes():
         return program.run_decompositions({})
 
 
 def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
     with failures_as_export_errors("PyTorch could not trace the gradients"), _retracing(program):
         return _export_forward_backward(program)
+
+
+@contextmanager
+def _corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
+    """Where PyTorch's rules for shapes would fix a length, or set a bound that is too low."""
+    operator, rules = aten.masked_select.default, fake_impls.op_implementations_dict
+    rule = rules[operator]
+
+    def broadcast_first(mode: Any, _: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+        with mode:
+            x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
+        return rule(mode, operator, x, mask)
+
+    rules[operator] = broadcast_first
+    try:
+        with recurrent.traced_as_scans(but=preserved):
+            yield
+    finally:
+        rules[operator] = rule
 
 
 @contextmanager

@@ -132,8 +132,9 @@ class Frame:
     def members(self, number: int) -> list[int]:
         """The tensors of a list, or the value itself."""
         declared = self.declared[number]
-        is_list = isinstance(declared, schema.TensorList | schema.OptionalTensorList)
-        return declared.items if is_list else [number]  # type: ignore[union-attr]
+        if isinstance(declared, schema.TensorList | schema.OptionalTensorList):
+            return declared.items
+        return [number]
 
     def address(self, number: int) -> object:
         """Equal for a tensor and its static views."""

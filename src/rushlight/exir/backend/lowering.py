@@ -98,6 +98,7 @@ def lower_partitions(
     copies = {name: graphs.copy_program(programs[name]) for name in partitioners}
     partitions = {}
     for name, partitioner in partitioners.items():
+        graphs.mark_shared_state(copies[name], programs.values())
         copies[name], tags = _run_partitioner(partitioner, copies[name])
         partitions[name] = _cut(copies[name], tags)
 

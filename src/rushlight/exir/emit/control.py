@@ -62,7 +62,7 @@ def _scan(
     _assign(plan, carries, initial)
     operands = [*initial, *sequences, *others]
     known = [graphs.value_of(each) for group in node.args[1:] for each in group]  # type: ignore[union-attr]
-    stacks = [
+    stacks: list[Any] = [
         example if example is None else _stack(emitter, example, operands, known)
         for example in examples[len(initial) :]
     ]

@@ -93,8 +93,12 @@ class Storage:
             for node in sorted(tensors, key=lambda node: not node.users):
                 name, tensor = tensors[node]
                 _require_data(name, tensor)
-                item = by_memory.get(memory := _memory_of(tensor))
-                if item is None and name in by_name and _equal(by_name[name].tensor, tensor):
+                item = by_memory.get(memory := graphs.memory_of(tensor))
+                if (
+                    item is None
+                    and name in by_name
+                    and graphs.are_equal(by_name[name].tensor, tensor)
+                ):
                     item = by_name[name]
                     copies[item] = None
                 if item is None:
@@ -127,13 +131,3 @@ def _require_data(name: str, tensor: torch.Tensor) -> None:
         raise ExportError(
             f"{name} is meta, sparse or quantized. Only dense tensors with data can be saved."
         )
-
-
-def _memory_of(tensor: torch.Tensor) -> Hashable:
-    # Empty tensors all have address 0.
-    address = tensor.data_ptr() or id(tensor)
-    return address, tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dtype == b.dtype and torch.equal(a, b)
