@@ -3,30 +3,39 @@
 import operator
 from typing import Any, NamedTuple
 
-from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT8, INT32, DType
+from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT8, INT32, DType, extremes
 from rushlight.compiler.ir.expression import Apply, Const, Expr, Operand, apply, as_expr, cast
 from rushlight.compiler.ir.index import Index
 from rushlight.compiler.language.maths import costs
 from rushlight.compiler.language.values import Value, at_most, intrinsic, where
 
-# Adding this to a small float32 rounds it, ties to even, and leaves the integer in the low bits.
+# Adding this to a small float32 rounds it, ties to even.
 _ROUNDER = 1.5 * 2**23
 FOUR_BITS, WHOLE_TYPE = "4 bits", "whole type"
+
+
+def _limited(steps: Value, least: Value, greatest: Value) -> Value:
+    return at_most(where(steps > least, steps, least), greatest)
 
 
 @costs(6)
 def narrow(steps: Value, least: Value, greatest: Value, zero: Value, dtype: DType) -> Value:
     """Round to an integer within the limits, and add the zero point. NaN gives the least."""
-    limited = at_most(where(steps > least, steps, least), greatest)
-    if dtype.itemsize > 2:
-        return (intrinsic("rint", limited).astype(INT32) + zero).astype(dtype)
-    return ((limited + _ROUNDER).bitcast(INT32) + zero).astype(dtype)
+    lowest, highest = extremes(dtype)
+    limited = _limited(steps, least, greatest)
+    kind = "" if limited.lanes == 1 else f"v{limited.lanes}"
+    name = f"llvm.lrint.{kind}i32.{kind}f32"
+    whole = steps.function.call(name, limited, returns=INT32, lanes=limited.lanes)
+    whole = whole if zero.literal == 0 else whole + zero
+    if dtype.itemsize < 4:  # this changes nothing, but it selects the target's saturating packs
+        whole = intrinsic("smin", intrinsic("smax", whole, lowest), highest)
+    return whole.astype(dtype)
 
 
 @costs(4)
 def round_within(steps: Value, least: Value, greatest: Value) -> Value:
     """`narrow` and then `centre`, without leaving float32."""
-    return at_most(where(steps > least, steps, least), greatest) + _ROUNDER - _ROUNDER
+    return _limited(steps, least, greatest) + _ROUNDER - _ROUNDER
 
 
 @costs(3)

@@ -1,6 +1,7 @@
 """The immutable, interned nodes that indices and expressions are made of."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
@@ -8,6 +9,7 @@ from weakref import WeakValueDictionary
 T = TypeVar("T")
 
 _interned: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
+_interning = threading.RLock()
 _serials = itertools.count()
 
 
@@ -30,7 +32,8 @@ class Term:
             term.serial = next(_serials)
             term.children = term._children()
             term.free = term._free()
-            term = _interned.setdefault(key, term)
+            with _interning:
+                term = _interned.setdefault(key, term)
         return term
 
     def _children(self) -> tuple["Term", ...]:

@@ -188,6 +188,8 @@ class Attention(Kernel):
         scale = 1.0 / total
         if self._attend.reducer is ATTEND_OR_ZERO:
             scale = where(total.eq(0.0), 0.0, scale)
+        elif lower(self._key.extent) == 0:
+            scale = where(code.value(self._key.extent).eq(0), 0.0, scale)
         for column in code.sweep(self._column.extent, self._lanes):
             mixed, point = code.read(state, column) * scale, row | {self._column: column}
             code.finish(self._nest.destination, self._nest.body, self._attend, mixed, point)

@@ -121,15 +121,16 @@ class Evaluator:
         with ExitStack() as nest:
             yield {axis: nest.enter_context(self.loop(axis.extent)) for axis in axes}
 
-    def points(self, axes: Sequence[Axis], unroll: int) -> Iterator[dict[Axis, Index]]:
-        """Loops over the axes; the innermost is written out if it is no longer than `unroll`."""
+    @contextmanager
+    def unrolled(self, axes: Sequence[Axis], longest: int) -> Iterator[list[dict[Axis, Index]]]:
+        """Loops over the axes, and the points of one iteration: a short last axis is written out."""
         extent = axes[-1].extent
-        if isinstance(extent, int) and extent <= unroll:
+        if isinstance(extent, int) and extent <= longest:
             with self.loops(axes[:-1]) as outer:
-                yield from (outer | {axes[-1]: step} for step in range(extent))
+                yield [outer | {axes[-1]: step} for step in range(extent)]
         else:
             with self.loops(axes) as point:
-                yield point
+                yield [point]
 
     @contextmanager
     def tasks(self, extents: Sequence[Index], begin: Value, end: Value) -> Iterator[list[Index]]:
@@ -311,8 +312,9 @@ class Evaluator:
         across, extent = lane_of(reduction), axes[-1].extent
         result = self.identity(reduction, lanes_in(reduction))
         if across is not None or not is_contiguous(axes[-1], *operands):
-            for point in self.points(axes, unroll=3):
-                step(result, point)
+            with self.unrolled(axes, 3) as points:
+                for point in points:
+                    step(result, point)
             return result.get()
         lanes = self.function.target.lanes_of(reduction.dtype.itemsize)
         lanes *= CHAINS if lower(extent) >= 2 * CHAINS * lanes else 1

@@ -18,11 +18,13 @@ _SHORTEST_TASK = 256
 
 
 def arranged(nest: Nest) -> tuple[list[Axis], Read, Expr]:
-    """The nest with its loops in the order of the result's memory."""
+    """The nest with its loops in the order of memory: of what it reduces, or else of its result."""
     axes, terms = list(nest.axes), [nest.destination, nest.body]
     if not nest.colliding:
         axes, terms = split(axes, terms)
-        axes, terms = merge(by_pace(axes, terms[0].args[2]), terms)
+        reduced = find(Read, *find(Reduce, terms[1], stop=Reduce))
+        busiest = next((read for read in reduced if read.free.issuperset(axes)), terms[0])
+        axes, terms = merge(by_pace(axes, busiest.args[2]), terms)
     assert isinstance(terms[0], Read)
     return axes, terms[0], terms[1]
 

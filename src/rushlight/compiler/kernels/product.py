@@ -4,11 +4,13 @@ A task is one tile of rows by one block of panels. The rows stay in the first-le
 the block streams from the second, where consecutive tasks find it again.
 """
 
+import math
 from collections.abc import Callable
 
 from rushlight.compiler.ir.expression import Reduce, cost, work
 from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
 from rushlight.compiler.ir.term import find, substitute, walk
+from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.nest import Nest
@@ -92,20 +94,30 @@ class Product(Kernel):
 
     def _finishes_in_registers(self) -> bool:
         short = sum(map(cost, walk(self._nest.body, stop=Reduce))) <= _SHORT_EPILOGUE
-        return short and self._depth <= _SHALLOW and self._column.extent % self._width == 0
+        whole = self._column.extent % self._width == 0
+        return short and whole and self._depth <= _SHALLOW and self._vectors_at_once() == 1
+
+    def _vectors_at_once(self) -> int:
+        """Results narrower than their sums are packed best from several vectors together."""
+        destination = self._nest.destination
+        if destination.dtype.itemsize > 1 or not is_contiguous(self._column, destination):
+            return 1
+        return math.gcd(self._tiling.vectors, 4)
 
     def _finish_row_by_row(
         self, code: Evaluator, tile: Tile, batch: Point, first_row: Index, panel: Index
     ) -> None:
-        rows, vectors, extent = self._tiling.rows, self._tiling.vectors, self._column.extent
+        rows, extent = self._tiling.rows, self._column.extent
+        lanes = self._lanes * self._vectors_at_once()
+        vectors = self._width // lanes
         sums = stack_array(code.function, self._dot.dtype, rows * self._width)
         spill(tile, sums, self._width)
         with code.loop(rows) as number:
             row = self._row(batch, first_row + number)
             if extent % self._width == 0 and vectors <= 4:
-                columns = iter(column_vectors(panel, vectors, self._lanes))
+                columns = iter(column_vectors(panel, vectors, lanes))
             else:
-                columns = code.sweep(extent, self._lanes, panel * vectors, (panel + 1) * vectors)
+                columns = code.sweep(extent, lanes, panel * vectors, (panel + 1) * vectors)
             for column in columns:
                 total = code.read(sums, (number - panel) * self._width + column)
                 self._finish(code, row | {self._column: column}, total)

@@ -104,10 +104,11 @@ def multiply(
     axes, terms = merge(*split(depth, lefts + rights))
     zero = code.function.constant(0, lefts[0].dtype, lanes)
     sums = Sums([[zero] * len(rights)] * len(lefts))
-    for point in code.points(axes, _UNROLLED_DEPTH):
-        here = [substitute(term, point) for term in terms]
-        vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]
-        sums.add([partial(code.value, term) for term in here[: len(lefts)]], vectors)
+    with code.unrolled(axes, _UNROLLED_DEPTH) as points:
+        for point in points:
+            here = [substitute(term, point) for term in terms]
+            vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]
+            sums.add([partial(code.value, term) for term in here[: len(lefts)]], vectors)
     return sums.tile()
 
 

@@ -58,9 +58,11 @@ class Window(Kernel):
             windows = [
                 [substitute(each, point) for each in self._reduction.operands] for point in points
             ]
-            for taps in code.points(self._reduction.axes, _WIDEST_UNROLLED):
+            # Window by window, so that each input is finished with soon after it is loaded.
+            with code.unrolled(self._reduction.axes, _WIDEST_UNROLLED) as taps:
                 for total, operands in zip(totals, windows, strict=True):
-                    given = [code.value(substitute(each, taps)) for each in operands]
-                    total.set(accumulate(self._reduction, total.get(), given))
+                    for tap in taps:
+                        given = [code.value(substitute(each, tap)) for each in operands]
+                        total.set(accumulate(self._reduction, total.get(), given))
             for total, point in zip(totals, points, strict=True):
                 code.finish(self._destination, self._body, self._reduction, total.get(), point)

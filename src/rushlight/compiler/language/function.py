@@ -95,7 +95,10 @@ class Function:
             counter.llvm.add_incoming(following.llvm, self.builder.block)
             self.builder.cbranch(following.ne(end).llvm, top, after)
         counter.llvm.add_incoming(first.llvm, self.builder.block)
-        self.builder.cbranch((first < end).llvm, top, after)
+        if first.literal is not None and end.literal is not None and first.literal < end.literal:
+            self.jump(top)
+        else:
+            self.builder.cbranch((first < end).llvm, top, after)
         self.builder.position_at_end(after)
 
     @contextmanager

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from rushlight.compiler.ir.expression import Load, cost
+from rushlight.compiler.dtypes import INT8, UINT8
+from rushlight.compiler.ir.expression import Load
 from rushlight.compiler.ir.graph import (
     Assembly,
     Formula,
@@ -17,12 +18,11 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import Symbol
-from rushlight.compiler.ir.term import Term, free, rewrite, walk
+from rushlight.compiler.ir.term import Term, free, rewrite
 
-# Folding keeps a result only if it is about the size of its operands, or no larger than this.
-_SMALL_BYTES = 1 << 16
-# Tables of costly functions, such as sines for positions, may be larger.
-_TABLE_BYTES, _COSTLY = 1 << 23, 16
+# Folding keeps a result that is about the size of its operands, or else a table, such as sines
+# of positions, up to this size. Masks and broadcasts are inlined, and never reach a buffer.
+_TABLE_BYTES = 1 << 23
 
 
 def depends_on_sizes(tensor: Tensor) -> bool:
@@ -41,9 +41,8 @@ def _is_constant(tensor: Tensor) -> bool:
     if depends_on_sizes(tensor) or not all(each.constant for each in tensor.operands):
         return False
     operand_bytes = sum(each.most_bytes for each in tensor.operands)
-    parts = walk(tensor.formula.body) if tensor.formula else ()
-    is_table = any(cost(part) >= _COSTLY for part in parts)
-    return tensor.most_bytes <= max(2 * operand_bytes, _TABLE_BYTES if is_table else _SMALL_BYTES)
+    is_quantized = any(each.dtype in (INT8, UINT8) for each in tensor.operands)
+    return tensor.most_bytes <= max(2 * operand_bytes, 0 if is_quantized else _TABLE_BYTES)
 
 
 def find_constants(method: Method) -> None:
@@ -69,7 +68,8 @@ def fold_constants(methods: list[Method], prepare: Method) -> None:
     replacements: dict[Tensor, Tensor] = {}
 
     def unique(tensor: Tensor) -> Tensor:
-        return shared.setdefault((tensor.shape, tensor.row_major, tensor.definition), tensor)
+        key = tensor.shape, tensor.private, tensor.row_major, tensor.definition
+        return shared.setdefault(key, tensor)
 
     def redirect(part: Term, at_run_time: bool) -> Term | None:
         if not isinstance(part, Load) or not part.tensor.constant:

@@ -126,7 +126,7 @@ class _Product:
         # Nibbles are multiplied as 16 times their value, which is no more than a byte holds.
         if upper(self._count) > _DEEPEST or not whole_steps or (group and not symmetric):
             return None
-        spare = (not form.accumulates) + 2 * nibbles
+        spare = 2 * (not form.accumulates) + nibbles  # for products in flight, and for unpacking
         tiling = best_tiling(
             height, self._column.extent, target.lanes, target.registers - spare, form.rows
         )

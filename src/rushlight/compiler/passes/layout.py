@@ -18,6 +18,9 @@ from rushlight.compiler.ir.graph import (
 from rushlight.compiler.ir.index import Axis, Quotient, dense_strides, offset_of, terms_of, upper
 from rushlight.compiler.ir.term import free
 from rushlight.compiler.kernels.arrangement import by_pace
+from rushlight.errors import UnsupportedError
+
+_MOST_BYTES = 1 << 44
 
 Order = tuple[int, ...]
 """Dimensions, outermost in memory first."""
@@ -93,6 +96,11 @@ class _Placement:
 
     def _place(self, tensor: Tensor) -> None:
         definition = tensor.definition
+        if tensor.most_bytes > _MOST_BYTES:
+            raise UnsupportedError(
+                f"{tensor.origin}: a tensor may need {tensor.most_bytes:.1e} bytes; "
+                "give the sizes that it depends on an upper bound"
+            )
         if tensor.place is None:
             stored = isinstance(definition, Stored)
             buffer = Buffer(self._method.new_slot() if stored else Slot.ARENA, tensor.most_bytes)

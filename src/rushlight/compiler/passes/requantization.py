@@ -8,14 +8,16 @@ import operator
 from dataclasses import replace
 from functools import reduce
 
-from rushlight.compiler.dtypes import FLOAT32
-from rushlight.compiler.ir.expression import Apply, Expr, Load, Reduce, apply, as_expr
+from rushlight.compiler.dtypes import FLOAT32, INT32
+from rushlight.compiler.ir.expression import Apply, Expr, Load, Reduce, apply, as_expr, cast
 from rushlight.compiler.ir.graph import Formula, Method, Tensor
 from rushlight.compiler.ir.index import Axis, product, upper
 from rushlight.compiler.ir.quantization import arguments_of, centre, narrow, number, round_within
 from rushlight.compiler.ir.term import Term, find, rewrite
 from rushlight.compiler.language.values import maximum, minimum, multiply_add
 from rushlight.compiler.passes.packing import tabulated
+
+_ONE = as_expr(1, FLOAT32)
 
 
 def simplify_requantization(method: Method) -> None:
@@ -25,7 +27,9 @@ def simplify_requantization(method: Method) -> None:
             continue
         from_integers = any(tiling.dot for tiling in formula.tilings)
         if from_integers or any(each.function is centre for each in find(Apply, formula.body)):
-            body = _tabulate_constants(tensor, formula, rewrite(formula.body, _shorten))
+            body = _tabulate_constants(
+                tensor, formula, _absorb_zero(rewrite(formula.body, _shorten))
+            )
             tensor.definition = replace(formula, body=body)
     method.tidy()
 
@@ -48,9 +52,22 @@ def _shorten(part: Term) -> Expr | None:
         bound = min(max(limit * inverse, low), high)
         value, low, high = limited[0], *((bound, high) if raised else (low, bound))
         least, greatest = as_expr(low, FLOAT32), as_expr(high, FLOAT32)
-    assert isinstance(part, Apply)
-    return part.rebuild(
-        part.dtype, narrow, _multiplied_out(value, factors[1]), least, greatest, *others
+    return apply(
+        narrow, _multiplied_out(value, factors[1]), least, greatest, *others, dtype=others[1]
+    )
+
+
+def _absorb_zero(body: Expr) -> Expr:
+    """A stored result's zero point joins the offset, where there is one."""
+    if not (arguments := arguments_of(narrow, body)) or number(arguments[3]) is None:
+        return body
+    steps, least, greatest, zero, dtype = arguments
+    shift = cast(zero, FLOAT32)
+    if not any(varying is None for varying, _ in _terms(steps, _ONE)):
+        return body
+    steps = _multiplied_out(steps + shift, _ONE)
+    return apply(
+        narrow, steps, least + shift, greatest + shift, as_expr(0, INT32), dtype, dtype=dtype
     )
 
 
