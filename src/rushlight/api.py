@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from rushlight.errors import ExportError, UnsupportedError
+from rushlight.errors import ExportError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -32,6 +33,8 @@ def export(
     calibration: Any = None,
     keep_float: Collection[str] = (),
     backend: str | Partitioner | None = None,
+    allow_fallback: bool = True,
+    host_graph: bool = True,
     properties: dict[str, Any] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> ExecutorchProgramManager:
@@ -44,39 +47,23 @@ def export(
     `quantize` is "int8", "int8-dynamic", "int4" or a PT2E quantizer. `calibration` yields typical
     inputs, which "int8" needs; with several methods it is a dict of those by name. `keep_float`
     names modules to leave alone. The program's `quantization` reports what stayed in float.
+
+    For an NPU, the program's `delegation` reports what runs where, and whatever stays on the CPU
+    is a warning, or without `allow_fallback` an error. Without `host_graph`, the file is smaller
+    and runs only on the board.
     """
     require_torch()
-    import torch
-
+    from rushlight.backends.names import partitioner_for
     from rushlight.exir import tracing
-    from rushlight.exir.backend import Partitioner
-    from rushlight.exir.emit.program import by_method
     from rushlight.exir.runnable import to_runnable
 
-    if backend == "xnnpack":
-        from rushlight.backends.xnnpack import XnnpackPartitioner
-
-        backend = XnnpackPartitioner()
-    if backend is not None and not isinstance(backend, Partitioner):
-        raise UnsupportedError(
-            f'backend must be "xnnpack" or an instance of a Partitioner, not {backend!r}.'
-        )
+    backend = partitioner_for(backend, allow_fallback, host_graph)
     report = progress or (lambda stage: None)
-    if isinstance(model, torch.nn.Module):
-        if args is None and kwargs is None:
-            raise ExportError("A module needs example inputs: rushlight.export(model, (x,)).")
-        report("Tracing")
-        model = tracing.capture(model, () if args is None else args, kwargs, dynamic_shapes)
-    elif not isinstance(model, torch.export.ExportedProgram | dict):
-        raise ExportError(
-            "Only a module, an ExportedProgram or a dict of ExportedPrograms can be exported, "
-            f"not a {type(model).__name__}."
-        )
-    elif any(given is not None for given in (args, kwargs, dynamic_shapes)):
-        raise ExportError("An ExportedProgram has its inputs and shapes already. Leave them out.")
-    methods = by_method(model)
-    for program in methods.values():
-        tracing.refuse_training_mode(program)
+    methods = tracing.methods_of(model, args, kwargs, dynamic_shapes, report)
+    if backend is not None:
+        for program in methods.values():
+            backend.check_model(program)
+        quantize = (quantize == "int8" and backend.quantizer()) or quantize
     outcome = None
     if quantize is not None:
         from rushlight import quantization
@@ -88,4 +75,6 @@ def export(
         raise ExportError('calibration and keep_float need quantize, such as quantize="int8".')
     finished = to_runnable(methods, [backend] if backend else [], properties, report)
     finished.quantization = outcome
+    if concerns := [line for each in finished.delegation.values() for line in each.concerns()]:
+        warnings.warn("\n".join(concerns), stacklevel=2)
     return finished

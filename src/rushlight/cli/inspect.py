@@ -13,7 +13,8 @@ PROPERTY_WIDTH = 64
 
 
 def inspect(model: Path, as_json: bool) -> None:
-    summary = summarize(ProgramFile(map_file(model), str(model)))
+    file = ProgramFile(map_file(model), str(model))
+    summary = summarize(file)
     if as_json:
         say_json(summary)
         return
@@ -26,6 +27,8 @@ def inspect(model: Path, as_json: bool) -> None:
         for kind in ("operators", "delegates"):
             counts = method[kind]
             say_table(f"{name}: calls to {kind}", zip(counts.values(), counts, strict=True))
+        if (info := file.metadata.methods.get(name)) and info.delegation:
+            say_table(f"{name}: delegation", [(line,) for line in info.delegation.lines()])
         if planned := method["planned_bytes"]:
             say_table(f"{name}: memory", [("planned in the file", size_text(planned))])
     say_table("properties", [(key, _brief(value)) for key, value in summary["properties"].items()])

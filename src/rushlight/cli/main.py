@@ -12,6 +12,16 @@ from rushlight.cli.printing import plain
 
 _PATH = click.Path(path_type=Path, readable=False)
 
+
+class _BackendName(click.ParamType):
+    name = "backend"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        from rushlight.backends.names import NAMES
+
+        return click.Choice(NAMES).convert(value, param, ctx)
+
+
 _model = click.argument("model", type=_PATH)
 _method = click.option("--method", metavar="NAME", help="The method to call.  [default: forward]")
 _threads = click.option(
@@ -21,6 +31,9 @@ _data = click.option(
     "--data", type=_PATH, multiple=True, help="A .ptd file of weights.  [default: the model's own]"
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Show PyTorch's logs, and any traceback."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -37,14 +50,41 @@ def commands() -> None:
 
 @commands.command()
 @click.argument("source")
-@click.option("-o", "--output", type=_PATH, required=True, help="The .pte file to write.")
+@click.option("-o", "--output", type=_PATH, required=True, help="The .pte or .tflite to write.")
+@click.option(
+    "--quantize",
+    type=click.Choice(["int8", "int8-dynamic", "int4"]),
+    help="int8 suits CNNs and needs --calibration; the others suit transformers.",
+)
+@click.option(
+    "--calibration", type=_PATH, help="Typical inputs: a folder of pictures, or a .npz file."
+)
+@click.option(
+    "--keep-float", metavar="MODULE", multiple=True, help="Leave a module in float. Repeatable."
+)
 @click.option(
     "--backend",
-    type=click.Choice(["xnnpack"]),
-    help="Write delegates, for a device that runs ExecuTorch itself.",
+    metavar="NAME",
+    type=_BackendName(),
+    help="Write delegates, for a device that runs ExecuTorch itself: xnnpack, neutron, or "
+    "ethos-u55-128 and its kin.",
+)
+@click.option(
+    "--no-fallback",
+    "allow_fallback",
+    flag_value=False,
+    default=True,
+    help="Fail if an NPU leaves any operator on the CPU.",
+)
+@click.option(
+    "--no-host-graph",
+    "host_graph",
+    flag_value=False,
+    default=True,
+    help="Leave out what lets an NPU's file run here.",
 )
 @click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
-@click.option("-v", "--verbose", is_flag=True, help="Show PyTorch's logs, and any traceback.")
+@_verbose
 def export(**options: Any) -> None:
     """Turn a PyTorch model into a .pte file.
 
@@ -58,8 +98,10 @@ def export(**options: Any) -> None:
     \b
     Examples:
       rushlight export microsoft/resnet-50 -o resnet.pte
+      rushlight export microsoft/resnet-50 -o resnet.pte --quantize int8 --calibration photos
       rushlight export sentence-transformers/all-MiniLM-L6-v2 -o minilm.pte
       rushlight export my_model.py:build -o model.pte
+      rushlight export my_model.py:build -o model.tflite
     """
     from rushlight.cli.export import export
 
@@ -136,6 +178,30 @@ def inspect(**options: Any) -> None:
     from rushlight.cli.inspect import inspect
 
     inspect(**options)
+
+
+@commands.command()
+@click.argument("source")
+@_model
+@click.argument("inputs", type=_PATH, nargs=-1, required=True)
+@_method
+@_data
+@_json
+@_verbose
+def compare(**options: Any) -> None:
+    """Show each layer's error against the float model, worst first.
+
+    SOURCE is as for `export`, and INPUTS are pictures, arrays or folders of them. A layer's "own"
+    signal-to-noise ratio counts only the noise that it adds, and "total" all the noise up to it.
+
+    \b
+    Examples:
+      rushlight compare microsoft/resnet-50 resnet.pte photos
+      rushlight compare my_model.py:build model.pte samples.npz --json
+    """
+    from rushlight.cli.compare import compare
+
+    compare(**options)
 
 
 def main(prog_name: str | None = None) -> NoReturn:

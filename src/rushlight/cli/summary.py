@@ -1,10 +1,11 @@
 """What `inspect` reports about a program, as JSON."""
 
 from collections import Counter
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import Any
 
 from rushlight.formats import schema
+from rushlight.formats.delegation import Delegation
 from rushlight.formats.metadata import METADATA_KEY, Extent, InputInfo, MethodInfo
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import byte_size, numpy_dtype
@@ -61,7 +62,12 @@ def _method(file: ProgramFile, plan: schema.ExecutionPlan) -> dict[str, Any]:
         "operators": dict(operators.most_common()),
         "delegates": dict(delegates.most_common()),
         "planned_bytes": sum(plan.non_const_buffer_sizes[1:]),
+        **({"delegation": _delegation(info.delegation)} if info.delegation else {}),
     }
+
+
+def _delegation(report: Delegation) -> dict[str, Any]:
+    return {"share": report.share, **asdict(report)}
 
 
 def _port(name: str, value: schema.KernelTypes) -> dict[str, Any]:

@@ -10,11 +10,13 @@ from typing import Any, BinaryIO, TextIO
 from torch.export import ExportedProgram
 
 from rushlight.errors import ExportError, FileError
+from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
 from rushlight.exir.serialize import serialize_for_executorch
 from rushlight.formats import Cord, FlatTensorSerializer, NamedDataStoreOutput, schema
+from rushlight.formats.delegation import Delegation
 from rushlight.formats.files import FilePath, write_together
 from rushlight.formats.pte import ProgramFile
 
@@ -35,6 +37,12 @@ class Methods:
     @property
     def config_methods(self) -> set[str]:
         return set(self._constant_methods)
+
+    @property
+    def delegation(self) -> dict[str, Delegation]:
+        """The delegation report of each method that was lowered to an NPU."""
+        reports = {name: delegation_of(program) for name, program in self._programs.items()}
+        return {name: report for name, report in reports.items() if report}
 
     def exported_program(self, method_name: str = "forward") -> ExportedProgram:
         if method_name not in self._programs:

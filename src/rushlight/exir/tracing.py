@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
@@ -31,6 +31,34 @@ def failures_as_export_errors(heading: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise ExportError(f"{heading}: {type(error).__name__}: {error}") from error
+
+
+def methods_of(
+    model: Any,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> dict[str, ExportedProgram]:
+    """What `rushlight.export` takes, as programs by method name."""
+    from rushlight.exir.emit.program import by_method  # which imports this module
+
+    if isinstance(model, torch.nn.Module):
+        if args is None and kwargs is None:
+            raise ExportError("A module needs example inputs: rushlight.export(model, (x,)).")
+        progress("Tracing")
+        model = capture(model, () if args is None else args, kwargs, dynamic_shapes)
+    elif not isinstance(model, torch.export.ExportedProgram | dict):
+        raise ExportError(
+            "Only a module, an ExportedProgram or a dict of ExportedPrograms can be exported, "
+            f"not a {type(model).__name__}."
+        )
+    elif any(given is not None for given in (args, kwargs, dynamic_shapes)):
+        raise ExportError("An ExportedProgram has its inputs and shapes already. Leave them out.")
+    methods = by_method(model)
+    for program in methods.values():
+        refuse_training_mode(program)
+    return methods
 
 
 def capture(

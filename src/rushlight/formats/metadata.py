@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from rushlight.errors import FormatError, InputError
+from rushlight.formats.delegation import Delegation
 
 METADATA_KEY = "rushlight.metadata"
 _VERSION = 1
@@ -51,6 +52,7 @@ class MethodInfo:
     # For each instruction of chain 0, its module's path in the user's model; "" is the root.
     modules: list[str] = field(default_factory=list)
     assertions: list[Assertion] | None = None
+    delegation: Delegation | None = None
 
 
 @dataclass

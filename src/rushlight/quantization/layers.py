@@ -9,16 +9,16 @@ from torch.fx import Node
 aten = torch.ops.aten
 
 
-def _overloads(*names: str) -> set[Any]:
+def overloads(*names: str) -> set[Any]:
     packets = (getattr(aten, name) for name in names)
     return {getattr(packet, overload) for packet in packets for overload in packet.overloads()}
 
 
 LINEAR, EMBEDDING = aten.linear.default, aten.embedding.default
-TRANSPOSED = _overloads("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-CONVOLUTIONS = _overloads("conv1d", "conv2d", "conv3d") | TRANSPOSED
+TRANSPOSED = overloads("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+CONVOLUTIONS = overloads("conv1d", "conv2d", "conv3d") | TRANSPOSED
 WEIGHTED = {LINEAR, EMBEDDING, *CONVOLUTIONS}
-OTHER_WEIGHTED = _overloads(
+OTHER_WEIGHTED = overloads(
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "bilinear"),
     *("embedding_bag", "convolution", "addmm"),
 )
@@ -29,11 +29,11 @@ CLAMPS = {aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.cla
 RESCALING = (
     SUMS
     | CLAMPS
-    | _overloads("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
+    | overloads("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
     | {aten.mean.dim}
 )
 # These only move or pick values, so their operands and results share a range.
-SELECTING = _overloads(
+SELECTING = overloads(
     *("max_pool1d", "max_pool2d", "cat", "concat", "concatenate", "slice", "select", "narrow"),
     *("flatten", "unflatten", "reshape", "squeeze", "unsqueeze", "permute", "transpose"),
     *("contiguous", "clone", "dropout", "feature_dropout"),

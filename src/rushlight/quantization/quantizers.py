@@ -94,7 +94,8 @@ class LayerQuantizer(Quantizer):
         return None
 
     def weight_spec(self, layer: Node) -> QuantizationSpec:
-        return _per_channel(observers.Int8WeightObserver, int(layer.target in TRANSPOSED))
+        axis = int(layer.target in TRANSPOSED)  # torchao passes it only to observers of its own
+        return _per_channel(observers.Int8WeightObserver.with_args(ch_axis=axis), axis)
 
     def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
         """Pairs of a spec and the places that share it."""
@@ -140,9 +141,12 @@ class Int8Quantizer(LayerQuantizer):
         learner = FakeQuantize.with_args(observer=MovingAveragePerChannelMinMaxObserver)
         return _per_channel(learner, int(layer.target in TRANSPOSED))
 
-    def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
+    def activation_spec(self) -> QuantizationSpec:
         observer = FusedMovingAvgObsFakeQuantize if self.for_training else observers.RangeObserver
-        spec = _spec(observer, qscheme=torch.per_tensor_affine)
+        return _spec(observer, qscheme=torch.per_tensor_affine)
+
+    def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
+        spec = self.activation_spec()
         groups = regions.integer_places(
             module.graph,
             set(layers),

@@ -20,7 +20,21 @@ def integer_places(
     If `closed`, every integer operator also has an integer result, as delegates need. Otherwise a
     value is rounded only where it would be stored on its way to another layer.
     """
-    integer = _integer_nodes(graph, layers, allowed, closed)
+    return shared_places(graph, layers, _integer_nodes(graph, layers, allowed, closed), closed)
+
+
+def _selected(node: Node) -> list[Node]:
+    return operands_of(node) if node.target in SELECTING else []
+
+
+def shared_places(
+    graph: Graph,
+    layers: set[Node],
+    integer: set[Node],
+    closed: bool,
+    sharers: Callable[[Node], list[Node]] = _selected,
+) -> list[list[Place]]:
+    """As `integer_places`, for given nodes. `sharers` gives the sources whose range a node has."""
     order = {node: position for position, node in enumerate(graph.nodes)}
     places: list[tuple[Place, Node]] = []
     shared: dict[Node, Node] = {}
@@ -40,12 +54,13 @@ def integer_places(
         return not closed and node.target in SUMS and source is latest and source in layers
 
     for node in filter(integer.__contains__, graph.nodes):
-        whole = node in layers or _is_batch_norm(node)
+        whole = node in layers or node.target is torch.ops.aten.batch_norm.default
         sources = operands_of(node)[:1] if whole else operands_of(node)
         places += [((each, node), each) for each in sources if not is_finished_by(each, node)]
-        if closed and not any(is_finished_by(node, user) for user in node.users):
+        is_list = isinstance(node.meta.get("val"), list | tuple)
+        if closed and not is_list and not any(is_finished_by(node, user) for user in node.users):
             places.append((node, node))
-        for source in sources if node.target in SELECTING else ():
+        for source in sharers(node):
             if root(source) is not root(node):
                 shared[root(node)] = root(source)
 

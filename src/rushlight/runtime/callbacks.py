@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,12 @@ class Backend(Protocol):
 
 _backends: dict[str, Backend] = {}
 _operators: dict[str, Callable[..., Any]] = {}
+# The modules that stand in for NPUs, imported only for a file that has one.
+_BUILT_IN = {
+    "EthosUBackend": "rushlight.backends.tflite.host",
+    "NeutronBackend": "rushlight.backends.tflite.host",
+    "NeutronTFLiteBackend": "rushlight.backends.nxp.host",
+}
 
 
 def register_backend(backend_id: str, backend: Backend) -> None:
@@ -59,6 +66,8 @@ def resolve(callback: Callback, payload: bytes | None) -> Callable[..., Any]:
             f"call rushlight.runtime.register_operator({names[1]!r}, function) first"
         )
     backend = _lookup(_backends, "rushlight.backends", [callback.name])
+    if backend is None and callback.name in _BUILT_IN:
+        backend = import_module(_BUILT_IN[callback.name])
     if backend is None:
         raise UnsupportedError(
             f"{callback.origin} has no backend to run it; install its package, or "
@@ -68,6 +77,8 @@ def resolve(callback: Callback, payload: bytes | None) -> Callable[..., Any]:
 
     try:
         return backend.load(payload, [CompileSpec(*spec) for spec in callback.compile_specs])
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{callback.origin} cannot run here: {error}") from error
     except Exception as error:
         raise ExecutionError(f"{callback.origin} failed to load: {error}") from error
 

@@ -10,19 +10,13 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from rushlight.backends.xnnpack.builder import Builder, Declined, Operand, constant, need, operand
+from rushlight.backends.partitioning import Constants, Declined, constants_of, need
+from rushlight.backends.xnnpack.builder import Builder, Operand, constant, operand
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.exir import graphs
 from rushlight.exir.backend import BackendDetails, CompileSpec, PreprocessResult
 from rushlight.formats import NamedDataStore
 from rushlight.formats.xnnpack.graph import EXTERNAL_INPUT
-
-Constants = dict[Node, torch.Tensor]
-
-
-def constants_of(program: ExportedProgram) -> Constants:
-    mutated, stored = graphs.mutated_names(program), graphs.stored_tensors(program)
-    return {node: tensor for node, (name, tensor) in stored.items() if name not in mutated}
 
 
 def objection(node: Node, constants: Constants) -> str | None:

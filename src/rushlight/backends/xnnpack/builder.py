@@ -13,26 +13,16 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
+from rushlight.backends.layout import Order, after_permute, moves_between, row_major
+from rushlight.backends.partitioning import need
 from rushlight.formats import NamedDataStore
 from rushlight.formats.xnnpack import graph, nodes
 from rushlight.formats.xnnpack.payload import ALIGNMENT, NAMED, write_payload
 
 Size: TypeAlias = int | torch.SymInt
 Shape: TypeAlias = tuple[Size, ...]
-Order: TypeAlias = tuple[int, ...]
-"""Axes, outermost in memory first."""
 
-CHANNELS_LAST = (0, 2, 3, 1)
 DATATYPES = {torch.float32: graph.Datatype.fp32, torch.float16: graph.Datatype.fp16}
-
-
-class Declined(Exception):
-    """XNNPACK cannot compute this as PyTorch does."""
-
-
-def need(condition: object, reason: str) -> None:
-    if not condition:
-        raise Declined(reason)
 
 
 def is_static(*sizes: object) -> bool:
@@ -46,10 +36,6 @@ def is_one(size: Size) -> bool:
 def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in pairs)
-
-
-def row_major(rank: int) -> Order:
-    return tuple(range(rank))
 
 
 @dataclass(eq=False)
@@ -88,8 +74,7 @@ class Operand(NamedTuple):
         return None if data is None else data.permute([*map(self.order.index, range(self.rank))])
 
     def permuted(self, dims: Sequence[int]) -> "Operand":
-        axes = [dim % self.rank for dim in dims]
-        return Operand(self.value, tuple(map(axes.index, self.order)))
+        return Operand(self.value, after_permute(self.order, dims))
 
 
 def operand(shape: Sequence[Size], dtype: torch.dtype, data: Any = None) -> Operand:
@@ -192,7 +177,7 @@ class Builder:
             return constant(x.data.permute(order)).value
         if order == x.order:
             return x.value
-        moves, made = tuple(map(x.order.index, order)), {} if alone else x.value.transposes
+        moves, made = moves_between(x.order, order), {} if alone else x.value.transposes
         if moves not in made:
             source, perm = self._number(x.value), list(moves)
             made[moves] = self.add(

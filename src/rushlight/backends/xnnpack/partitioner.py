@@ -9,7 +9,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.xnnpack.backend import Constants, constants_of, objection
+from rushlight.backends.partitioning import Constants, constants_of, stages_of
+from rushlight.backends.xnnpack.backend import objection
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.errors import InputError
 from rushlight.exir import graphs
@@ -72,7 +73,9 @@ class XnnpackPartitioner(Partitioner):
                 _log.log(self._level, "%s %r stays: %s", node.target, graphs.place(node), reason)
             else:
                 supported.add(node)
-        groups = _alone(order, supported, fixed) if self.per_op_mode else _stages(order, supported)
+        groups = (
+            _alone(order, supported, fixed) if self.per_op_mode else stages_of(order, supported)
+        )
         tags = {}
         for node, number in _worth_a_call(groups, fixed).items():
             node.meta[TAG] = f"xnnpack{number}"
@@ -86,23 +89,6 @@ class XnnpackPartitioner(Partitioner):
         if ConfigPrecisionType.FP32 not in self._precisions:
             return "floats are not among the precisions"
         return objection(node, constants)
-
-
-def _stages(order: list[Node], supported: set[Node]) -> dict[Node, int]:
-    """Number the supported nodes by how many calls must follow theirs.
-
-    No path leaves a stage and comes back, so each can be one call. Everything runs as late as it
-    can, which keeps the preparation of a weight beside its layer.
-    """
-    stages: dict[Node, int] = {}
-    for node in reversed(order):
-        stages[node] = max(
-            (stages[user] + (user in supported and node not in supported) for user in node.users),
-            default=0,
-        )
-        if node in supported:  # a list's items stay with it
-            stages.update({u: stages[node] for u in node.users if u.target is operator.getitem})
-    return {node: stages[node] for node in order if node in supported}
 
 
 def _alone(order: list[Node], supported: set[Node], fixed: set[Node]) -> dict[Node, int]:

@@ -1,7 +1,7 @@
 """What a backend implements: a partitioner to choose nodes, and `preprocess` to compile them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from rushlight.errors import ExportError
 from rushlight.formats import NamedDataStoreOutput
+from rushlight.formats.delegation import Partition
 from rushlight.formats.schema import CompileSpec
 
 _BACKENDS: dict[str, type["BackendDetails"]] = {}
@@ -23,6 +24,10 @@ class PreprocessResult:
     debug_handle_map: dict[Any, tuple[int, ...]] | None = None
     # Data to store by key, in the `.pte` or in a `.ptd`.
     data_store_output: NamedDataStoreOutput | None = None
+    # Stored after those that the partitioner gave.
+    compile_specs: Sequence[CompileSpec] = ()
+    # This delegate's part of an NPU's delegation report.
+    partition: Partition | None = None
 
 
 class BackendDetails(ABC):
@@ -86,6 +91,14 @@ class Partitioner(ABC):
     @abstractmethod
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         """Set `meta["delegation_tag"]` on nodes. Those with one tag become one delegate."""
+
+    def check_model(self, program: ExportedProgram) -> None:
+        """Refuse a model that this backend cannot take, before any time goes on quantizing it."""
+        return None
+
+    def quantizer(self) -> Any:
+        """The PT2E quantizer that `quantize="int8"` means, if this backend needs its own."""
+        return None
 
     def ops_to_not_decompose(
         self, ep: ExportedProgram

@@ -31,6 +31,7 @@ from rushlight.exir.backend.details import (
     find_backend,
 )
 from rushlight.exir.backend.lowered import LoweredBackendModule
+from rushlight.exir.backend.report import PARTITION
 from rushlight.exir.backend.submodules import extract, restore_order
 from rushlight.formats.schema import CompileSpec
 
@@ -231,9 +232,10 @@ def _lowered(program: ExportedProgram, spec: DelegationSpec, result: Any) -> Low
             f"{spec.backend_id}.preprocess must return a PreprocessResult, "
             f"not {type(result).__name__}."
         )
-    specs: list[CompileSpec] = list(spec.compile_specs)
+    specs: list[CompileSpec] = [*spec.compile_specs, *result.compile_specs]
     lowered = LoweredBackendModule(
         program, spec.backend_id, bytes(result.processed_bytes), specs, result.data_store_output
     )
     lowered.meta["debug_handle_map"] = result.debug_handle_map
+    lowered.meta[PARTITION] = result.partition
     return lowered

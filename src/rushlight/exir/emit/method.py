@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs, shapes
+from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.config import ExecutorchBackendConfig
 from rushlight.exir.emit import boxed, scalars
 from rushlight.exir.emit.control import CONTROL_FLOW
@@ -65,6 +66,7 @@ class MethodEmitter:
             self.plan.chains[0].stacktrace = [_frames(node) for node in self.sources]
         modules = [graphs.module_path(node) for node in self.sources]
         self.info = MethodInfo(self._sizes.inputs, self._sizes.symbols, modules)
+        self.info.delegation = delegation_of(program)
         self.info.assertions = self._assertions or None
 
     def inline(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:

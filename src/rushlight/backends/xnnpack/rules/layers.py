@@ -6,16 +6,9 @@ from typing import Any
 
 import torch
 
-from rushlight.backends.xnnpack.builder import (
-    CHANNELS_LAST,
-    Builder,
-    Operand,
-    constant,
-    is_static,
-    need,
-    row_major,
-    same_shape,
-)
+from rushlight.backends.layout import CHANNELS_LAST, row_major
+from rushlight.backends.partitioning import need
+from rushlight.backends.xnnpack.builder import Builder, Operand, constant, is_static, same_shape
 from rushlight.backends.xnnpack.rules.pointwise import add, multiply, softmax, sole_producer
 from rushlight.backends.xnnpack.rules.table import aten, rule
 from rushlight.backends.xnnpack.rules.views import pad

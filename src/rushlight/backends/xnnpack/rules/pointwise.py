@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from rushlight.backends.xnnpack.builder import Builder, Operand, constant, need, row_major
+from rushlight.backends.layout import row_major
+from rushlight.backends.partitioning import need
+from rushlight.backends.xnnpack.builder import Builder, Operand, constant
 from rushlight.backends.xnnpack.rules.table import aten, rule
 from rushlight.formats.xnnpack import nodes
 from rushlight.formats.xnnpack.graph import Limits

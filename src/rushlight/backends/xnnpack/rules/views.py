@@ -5,13 +5,13 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+from rushlight.backends.partitioning import need
 from rushlight.backends.xnnpack.builder import (
     Builder,
     Operand,
     Size,
     constant,
     is_static,
-    need,
     same_shape,
 )
 from rushlight.backends.xnnpack.rules.table import aten, rule

@@ -1,0 +1,109 @@
+"""Static int8 as TFLite's integer operators need it."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from rushlight.backends.tflite.graph import GREATEST, LEAST
+from rushlight.backends.tflite.rules.pointwise import SIGNED_UNIT_RANGE, UNIT_RANGE
+from rushlight.exir import graphs
+from rushlight.quantization import Int8Quantizer, regions
+from rushlight.quantization.layers import (
+    EMBEDDING,
+    RESCALING,
+    SELECTING,
+    is_within,
+    operands_of,
+    overloads,
+)
+
+# isort: split
+from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
+
+aten = torch.ops.aten
+
+_FIXED = {
+    aten.sigmoid.default: UNIT_RANGE,
+    aten.softmax.int: UNIT_RANGE,
+    aten.tanh.default: SIGNED_UNIT_RANGE,
+}
+_ADAPTIVE = overloads("adaptive_avg_pool1d", "adaptive_avg_pool2d")
+_JOINING = overloads("cat", "concat", "concatenate", "stack")
+# TFLite gives these the range of their input.
+_SHARING = SELECTING | overloads(
+    *("avg_pool1d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "stack"),
+    *("split", "split_with_sizes", "chunk", "unbind", "t", "alias", "view_as", "_unsafe_view"),
+)
+_INTEGER = {*RESCALING, *_SHARING, *_FIXED, aten.pad.default, aten.batch_norm.default} | overloads(
+    *("sub", "mul", "bmm", "neg", "abs", "mean", "clamp_min", "clamp_max"),
+    *("leaky_relu", "hardswish", "hardsigmoid", "gelu", "elu"),
+)
+
+
+class NpuQuantizer(Int8Quantizer):
+    """Quantizes every operator that TFLite has in int8, but for those in `left_in_float`."""
+
+    left_in_float: Collection[Any] = ()
+
+    def __init__(self, keep_float: Collection[str] = (), for_training: bool = False) -> None:
+        super().__init__(keep_float, True, for_training)
+
+    def objection_to_kind(self, layer: Node) -> str | None:
+        if layer.target is EMBEDDING:
+            return "it is an embedding table"
+        return super().objection_to_kind(layer)
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        """TFLite has no SiLU, and the sigmoid in it needs a range of its own."""
+        for node in model.graph.find_nodes(op="call_function", target=aten.silu.default):
+            gate = graphs.insert_call(node, aten.sigmoid.default, *node.args)
+            node.replace_all_uses_with(graphs.insert_call(node, aten.mul.Tensor, *node.args, gate))
+            model.graph.erase_node(node)
+        model.recompile()
+        return model
+
+    def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
+        integer = set(layers)
+        for node in module.graph.nodes:
+            is_item = node.target is operator.getitem and node.args[0] in integer
+            if is_item or self._takes(node):
+                integer.add(node)
+        groups = regions.shared_places(module.graph, set(layers), integer, True, _sharers)
+        return [(self._spec_of(group), group) for group in groups]
+
+    def _takes(self, node: Node) -> bool:
+        by_number = node.target is aten.div.Tensor and isinstance(node.args[1], int | float)
+        if not (node.target in _INTEGER or by_number) or node.target in self.left_in_float:
+            return False
+        floats = all(each.meta["val"].dtype == torch.float32 for each in operands_of(node))
+        return floats and not is_within(node, self.keep_float)
+
+    def _spec_of(self, group: list[regions.Place]) -> Any:
+        for place in group:
+            if isinstance(place, Node) and (fixed := _FIXED.get(place.target)):  # type: ignore[arg-type]
+                return FixedQParamsQuantizationSpec(
+                    torch.int8, fixed.scale, fixed.zero, LEAST, GREATEST, torch.per_tensor_affine
+                )
+        return self.activation_spec()
+
+
+def _sharers(node: Node) -> list[Node]:
+    """The sources whose range a node's result has."""
+    if node.target is aten.pad.default:
+        shares = not graphs.arguments_of(node)["value"]
+    elif node.target in _ADAPTIVE:  # A global average is a mean, and deserves finer steps.
+        shares = set(graphs.arguments_of(node)["output_size"]) != {1}
+    elif node.target in _JOINING:  # A fixed range would clip the other parts.
+        shares = not any(map(_has_fixed_range, node.all_input_nodes))
+    else:
+        shares = node.target in _SHARING or node.target is operator.getitem
+    return (operands_of(node) or node.all_input_nodes) if shares else []
+
+
+def _has_fixed_range(node: Node) -> bool:
+    if node.target in _FIXED:
+        return True
+    return node.target not in _JOINING and any(map(_has_fixed_range, _sharers(node)))
