@@ -11,7 +11,7 @@ import click
 from benchmarks import race, startup, tables
 from benchmarks.engines import CROSSINGS, ENGINES, PEERS
 from benchmarks.models import GROUPS, MODELS
-from benchmarks.workspace import Workspace
+from benchmarks.workspace import TOLERANCES, Workspace
 
 
 @click.command()
@@ -20,6 +20,7 @@ from benchmarks.workspace import Workspace
 @click.option("-g", "--group", type=click.Choice(list(GROUPS)), default="main", show_default=True)
 @click.option("-e", "--engine", "engines", type=click.Choice(list(ENGINES)), multiple=True)
 @click.option("-t", "--threads", type=click.IntRange(min=1), multiple=True)
+@click.option("-p", "--precision", type=click.Choice(list(TOLERANCES)), default="fp32")
 @click.option("--seconds", default=0.6, show_default=True, help="The length of a measurement.")
 @click.option("--export", is_flag=True, help="Export Rushlight's files again.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
@@ -38,6 +39,7 @@ def main(
     group: str,
     engines: Sequence[str],
     threads: Sequence[int],
+    precision: str,
     seconds: float,
     export: bool,
     as_json: bool,
@@ -53,7 +55,7 @@ def main(
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
     """
-    workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())))
+    workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())), precision)
     if task == "cross":
         engines = [engine for own, others in CROSSINGS.items() for engine in (own, *others)]
     engines = engines or PEERS
@@ -88,7 +90,7 @@ def main(
         f"{engine} on {result.model} by {error:.1e} (threads: {result.threads})"
         for result in results
         for engine, error in result.errors.items()
-        if not workspace.is_right(error)
+        if not workspace.is_right(engine, result.errors)
     ]
     if misses:
         raise click.ClickException("answers differ from PyTorch's: " + "; ".join(misses))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from benchmarks import int8
 from benchmarks.models import build
 
 Inputs = tuple[torch.Tensor, ...]
@@ -58,6 +59,16 @@ EXPORTERS = {
             "portable.pte", ("executorch.exir",), partial(_executorch, delegate=False)
         ),
     }
+}
+_INT8_WRITERS: dict[str, Callable[..., None]] = {
+    "rushlight": int8.write_rushlight,
+    "executorch": int8.write_executorch,
+    "onnx": int8.write_onnx,
+    "rushlight-xnnpack": partial(int8.write_rushlight, backend="xnnpack"),
+    "executorch-portable": partial(int8.write_executorch, delegate=False),
+}
+EXPORTERS["int8"] = {
+    name: EXPORTERS["fp32"][name]._replace(write=write) for name, write in _INT8_WRITERS.items()
 }
 
 

@@ -16,7 +16,9 @@ from benchmarks import exporters
 from benchmarks.engines import ENGINES, OURS
 
 # The largest error allowed, as a share of the largest output, by precision.
-TOLERANCES = {"fp32": 1e-4, "int8": 0.25}
+TOLERANCES = {"fp32": 1e-4, "int8": 0.5}
+# Quantization's error depends on the model, so ours must also be near the best peer's.
+INT8_MARGIN = 2
 
 # OpenVINO reports its use unless CI is true.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CI": "true"}
@@ -51,8 +53,11 @@ class Workspace:
     def example(self, model: str) -> str:
         return str(self.folder / f"{model}.npz")
 
-    def is_right(self, error: float) -> bool:
-        return error <= TOLERANCES[self.precision]
+    def is_right(self, engine: str, errors: dict[str, float]) -> bool:
+        allowed = [TOLERANCES[self.precision]]
+        if self.precision == "int8" and OURS in engine:
+            allowed += [INT8_MARGIN * error for peer, error in errors.items() if OURS not in peer]
+        return errors[engine] <= min(allowed)
 
     def prepare(self, models: Iterable[str], engines: Iterable[str], export_ours: bool) -> None:
         """Take PyTorch's answers afresh, and export the files that are missing."""

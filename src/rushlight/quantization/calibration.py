@@ -1,6 +1,7 @@
 """Checking samples of a method's inputs, and running them past its observers."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,26 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import ExportError, InputError
 from rushlight.exir import graphs, tracing
+from rushlight.exir.shapes import input_names
 from rushlight.quantization.lifting import state_of
 
 _ADVICE = "Give calibration a list of typical inputs, such as [(x1,), (x2,)]."
+
+
+class StatefulRun:
+    """Calls an unlifted module. The state starts afresh, and carries from call to call."""
+
+    def __init__(self, program: ExportedProgram, module: Callable[..., Any]) -> None:
+        self._module, self._specs = module, program.graph_signature.output_specs
+        self._state = dict(state_of(program).values())
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        with torch.no_grad():
+            results = self._module(*self._state.values(), *inputs)
+        for spec, result in zip(self._specs, results, strict=True):
+            if spec.kind in graphs.STATE_MUTATIONS:
+                self._state[str(spec.target)] = result
+        return results
 
 
 def calibrate(
@@ -25,31 +43,23 @@ def calibrate(
     progress: Callable[[str], None],
     label: str = "",
 ) -> None:
-    """State starts at its initial value and carries from each sample to the next."""
     if samples is None:
         raise ExportError(f"Static quantization has no calibration data{label}. {_ADVICE}")
     if not isinstance(samples, Iterable) or isinstance(samples, str | Mapping):
         raise ExportError(f"calibration{label} cannot be a {type(samples).__name__}. {_ADVICE}")
-    state = {name: tensor.detach().clone() for name, tensor in state_of(program).values()}
-    total, count = f" of {_length(samples)}" if _length(samples) else "", 0
+    run, count = StatefulRun(program, observed), 0
+    try:
+        total = f" of {length}" if (length := operator.length_hint(samples)) else ""
+    except NotImplementedError:  # a dataset that streams
+        total = ""
     for count, sample in enumerate(samples, 1):
         progress(f"Calibrating{label}: sample {count}{total}")
         what = f"Calibration sample {count}{label}"
         inputs = flat_inputs(program, sample, what)
-        with tracing.failures_as_export_errors(f"{what} made the model fail"), torch.no_grad():
-            results = observed(*state.values(), *inputs)
-        for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
-            if spec.kind in graphs.STATE_MUTATIONS:
-                state[str(spec.target)] = result
+        with tracing.failures_as_export_errors(f"{what} made the model fail"):
+            run(inputs)
     if not count:
         raise ExportError(f"The calibration data{label} is empty. {_ADVICE}")
-
-
-def _length(samples: Any) -> int | None:
-    try:
-        return len(samples) if isinstance(samples, Sized) else None
-    except TypeError:  # a DataLoader over a stream
-        return None
 
 
 def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
@@ -73,9 +83,10 @@ def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
     except (KeyError, IndexError, TypeError, RuntimeError) as error:
         raise InputError(f"{what} is not nested as the example is: {error}") from error
 
-    nodes = graphs.user_inputs(program)
-    inputs = [_checked(*pair, what) for pair in zip(leaves, nodes, strict=True)]
-    paths = [((pytree.MappingKey(n.name),), value) for n, value in zip(nodes, inputs, strict=True)]
+    nodes, labels = graphs.user_inputs(program), input_names(program)
+    inputs = [_checked(*each, what) for each in zip(leaves, nodes, labels, strict=True)]
+    keywords_key = pytree.SequenceKey(1)
+    paths = [((keywords_key, pytree.MappingKey(n)), x) for n, x in zip(labels, inputs, strict=True)]
     try:
         _check_input_constraints_for_graph(nodes, paths, program.range_constraints)
     except RuntimeError as error:
@@ -83,12 +94,12 @@ def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
     return inputs
 
 
-def _checked(value: Any, node: torch.fx.Node, what: str) -> Any:
+def _checked(value: Any, node: torch.fx.Node, name: str, what: str) -> Any:
     example = node.meta.get("val")
     if not isinstance(example, torch.Tensor):
         return value
     if not isinstance(value, torch.Tensor | np.ndarray):
-        raise InputError(f"{what}: {node.name} must be a tensor, not a {type(value).__name__}.")
+        raise InputError(f"{what}: {name} must be a tensor, not a {type(value).__name__}.")
     tensor = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value.copy())
     fixed = [size if isinstance(size, int) else None for size in example.shape]
     if len(fixed) != tensor.dim() or any(
@@ -96,11 +107,14 @@ def _checked(value: Any, node: torch.fx.Node, what: str) -> Any:
     ):
         wanted = ", ".join("any" if size is None else str(size) for size in fixed)
         raise InputError(
-            f"{what} has the wrong shape: {node.name} must be [{wanted}], not {list(tensor.shape)}."
+            f"{what} has the wrong shape: {name} must be [{wanted}], not {list(tensor.shape)}."
         )
     # Whole numbers for a float input are most often pixels that were never normalised.
     if tensor.is_floating_point() != example.is_floating_point():
-        raise InputError(f"{what}: {node.name} must be {example.dtype}, not {tensor.dtype}.")
+        raise InputError(f"{what}: {name} must be {example.dtype}, not {tensor.dtype}.")
     if tensor.isnan().any():
-        raise InputError(f"{what} holds NaN in {node.name}.")
+        raise InputError(f"{what} holds NaN in {name}.")
+    # A mask may hold minus infinity.
+    if tensor.is_floating_point() and tensor.isposinf().any():
+        raise InputError(f"{what} holds infinity in {name}.")
     return tensor.to(example.dtype).contiguous()

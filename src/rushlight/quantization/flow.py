@@ -43,14 +43,15 @@ def quantize(
     _require_modules(methods, kept)
     samples = _by_method(calibration, methods)
     quantized, report = {}, Report()
+    methods = {name: lifting.functional(program) for name, program in methods.items()}
     for name, program in methods.items():
+        graphs.mark_shared_state(program, methods.values())
         label = f" for {name}" if len(methods) > 1 else ""
         progress(f"Quantizing{label}")
         with tracing.failures_as_export_errors("Quantizing failed"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"torch(ao)?\.")
-            program = lifting.functional(program)
             module = lifting.unlift(program)
-            folding.fold(module)
+            folding.fold(module, folding.batch_norms(module))
             report.note_objections(module, quantizer, kept)
             module = prepare_pt2e(module, quantizer)
             _bypass_observers(module, kept)

@@ -1,5 +1,6 @@
 """Bringing each layer to one form before it is quantized: one call, with a stored weight."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,22 +12,27 @@ from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIG
 from rushlight.quantization.lifting import add_tensor, is_conversion, tensor_of
 
 aten = torch.ops.aten
-BATCH_NORM = aten.batch_norm.default
 _PRODUCTS = {aten.matmul.default: (0, 1), aten.mm.default: (0, 1), aten.addmm.default: (1, 2)}
 
 
-def fold(module: GraphModule) -> None:
+def batch_norms(module: GraphModule) -> list[Node]:
+    return list(module.graph.find_nodes(op="call_function", target=aten.batch_norm.default))
+
+
+def fold(module: GraphModule, norms: list[Node]) -> None:
     constant: set[Node] = set()
     for node in list(module.graph.nodes):
         if _is_constant(node, constant):
             constant.add(node)
-        elif node.target in _PRODUCTS:
+        if node.target in _PRODUCTS and node not in constant:
             _as_linear(module, node, constant)
-        elif node.target in WEIGHTED and (weight := weight_of(node)) in constant:
-            if weight.op != "get_attr":
-                node.replace_input_with(weight, _stored(module, node, _value(module, weight)))
-    for node in module.graph.find_nodes(op="call_function", target=BATCH_NORM):
+        weight = weight_of(node) if node.target in WEIGHTED else None
+        if weight in constant and weight.op != "get_attr":
+            node.replace_input_with(weight, _stored(module, node, _value(module, weight)))
+    for node in norms:
         _fold_batch_norm(module, node)
+    for node in batch_norms(module):
+        _respell_batch_norm(node)
     module.graph.eliminate_dead_code()
     module.recompile()
 
@@ -103,3 +109,11 @@ def _fold_batch_norm(module: GraphModule, norm: Node) -> None:
     layer.args, layer.kwargs = tuple(arguments.values()), {}
     norm.replace_all_uses_with(layer)
     module.graph.erase_node(norm)
+
+
+def _respell_batch_norm(norm: Node) -> None:
+    """Hide it from torchao, which would fold it even where that changes the answer."""
+    *arguments, _ = graphs.arguments_of(norm).values()
+    results = graphs.insert_call(norm, aten.native_batch_norm.default, *arguments)
+    norm.replace_all_uses_with(graphs.insert_call(norm, operator.getitem, results, 0))
+    norm.graph.erase_node(norm)

@@ -89,7 +89,7 @@ def unlift(program: ExportedProgram) -> GraphModule:
         if original not in stored or original in state:
             continue
         tensor = stored[original][1]
-        memory = (tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
+        memory = graphs.memory_of(tensor)
         if node.users:
             if memory not in tied:
                 learned = isinstance(tensor, torch.nn.Parameter)
@@ -116,7 +116,7 @@ def relift(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
         node.meta = dict(original.meta)
 
     known = {id(tensor): specs[node] for node, (_, tensor) in stored.items()}
-    tensors = {name: tensor for name, tensor in state.values()}
+    tensors = dict(state.values())
     lifted: dict[int, Node] = {}
     for node in graph.find_nodes(op="get_attr"):
         if not isinstance(tensor := tensor_of(module, node), torch.Tensor):

@@ -40,6 +40,9 @@ class Report:
                     self.in_float[name] = reason
 
     def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> list[str]:
         groups: dict[str, list[str]] = {}
         for name, kind in self.quantized.items():
             groups.setdefault(kind, []).append(name)
@@ -50,7 +53,7 @@ class Report:
             more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
             listed = f": {', '.join(names[:_SHOWN])}{more}" if ", as " in heading else ""
             lines.append(f"{len(names)} layer{'s' * (len(names) > 1)} in {heading}{listed}")
-        return "\n".join(lines) or "The model has no layers with weights to quantize"
+        return lines or ["The model has no layers with weights to quantize"]
 
 
 def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection[str]) -> str:

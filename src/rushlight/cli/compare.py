@@ -1,0 +1,48 @@
+"""`rushlight compare`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rushlight.cli.printing import say, say_json, say_table
+from rushlight.cli.sources import loaded_source, torch_messages
+from rushlight.errors import InputError
+from rushlight.formats.files import map_file
+
+
+def compare(
+    source: str,
+    model: Path,
+    inputs: Sequence[Path],
+    method: str | None,
+    data: Sequence[Path],
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    map_file(model)  # A wrong name is refused before PyTorch loads.
+    with torch_messages(verbose):
+        loaded = loaded_source(source)
+        from rushlight import devtools
+        from rushlight.cli.samples import Samples
+
+        methods = loaded.methods()
+        name = method or (next(iter(methods)) if len(methods) == 1 else "forward")
+        if name not in methods:
+            raise InputError(f"there is no method {name!r}; --method takes: {', '.join(methods)}")
+        samples = Samples(methods[name], inputs, loaded.properties)
+        result = devtools.compare(methods[name], model, samples, name, list(data) or None)
+
+    if as_json:
+        say_json({"layers": [each._asdict() for each in result.layers], "outputs": result.outputs})
+        return
+    rows = [
+        (f"{each.own:6.1f}", f"{each.total:6.1f}", "" if each.quantized else "float", each.module)
+        for each in result.layers
+    ]
+    if rows:
+        heading = ("   own", " total", "", "layer")
+        say_table("Signal to noise in dB, worst first", [heading, *rows])
+    else:
+        say("No layer can be measured: those inside delegates, branches and loops are hidden.")
+    say(f"Results: {', '.join(f'{ratio:.1f} dB' for ratio in result.outputs) or 'none is float'}")
+    if worst := next((each for each in result.layers if each.quantized), None):
+        say(f"The quantized layer that adds most noise is {worst.module}: see export --keep-float.")

@@ -1,0 +1,48 @@
+"""What `export` and `compare` share: loading a PyTorch model, and keeping its libraries quiet."""
+
+import io
+import logging
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from typing import TYPE_CHECKING
+
+from rushlight.errors import Error, ExportError
+
+if TYPE_CHECKING:
+    from rushlight.sources import Source
+
+
+def loaded_source(name: str) -> "Source":
+    try:
+        from rushlight.sources import load_source
+
+        return load_source(name)
+    except ModuleNotFoundError as error:
+        raise ExportError(
+            f'exporting needs {error.name}: in Rushlight\'s clone, run pip install ".[export]"'
+        ) from error
+
+
+def torch_messages(verbose: bool) -> AbstractContextManager[None]:
+    return _tracebacks() if verbose else _quiet_libraries()
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """torch and transformers log pages that would bury our own message."""
+    logging.disable()
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _tracebacks() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        traceback.print_exc()
+        raise
