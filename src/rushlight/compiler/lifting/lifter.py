@@ -39,6 +39,7 @@ from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
     Refusal,
     require,
+    require_equal,
     require_same_shape,
     site,
 )
@@ -278,12 +279,19 @@ class _Lifter:
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")
         require(result.rank == len(declared.sizes), "its result is declared with another rank")
-        shape = tuple(map(self._sizes.within, result.shape, declared.sizes))
+        shape = tuple(map(self._bounded, result.shape, declared.sizes))
         if shape != result.shape:
             result = compute(shape, result.dtype, lambda *i, whole=result: whole[i])
         result = converted(result, element_type(declared))
         self._add(result)
         return result
+
+    def _bounded(self, size: Index, bound: int) -> Index:
+        if bound == 1 and not self._info.modules and not isinstance(size, int | Symbol):
+            # Without our metadata every axis may be empty, so `x[:, :1]` would not broadcast.
+            require_equal(size, 1, "a size and its declaration")
+            return 1
+        return self._sizes.within(size, bound)
 
     def _delegate(self, delegate: schema.BackendDelegate, args: list[int], position: int) -> None:
         if delegate.id == xnnpack.BACKEND_ID:
