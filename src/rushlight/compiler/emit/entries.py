@@ -13,7 +13,7 @@ from llvmlite import ir
 from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot
 from rushlight.compiler.dtypes import INT64, UINT8
 from rushlight.compiler.ir.graph import Assign, Call, Guard, Jump, Label, Method, Tensor
-from rushlight.compiler.ir.index import minimum
+from rushlight.compiler.ir.index import Index, maximum
 from rushlight.compiler.kernels.choice import Chooser, Launch
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
@@ -34,13 +34,30 @@ class Emitter:
     def __init__(self, module: ir.Module, target: Target) -> None:
         self.module, self.target = module, target
         self.chooser = Chooser(target)
-        self._functions: dict[Kernel, Function] = {}
+        self._functions: dict[object, Function] = {}
         self.dispatch = self._dispatcher()
 
     def entry(self, method: Method, symbol: str) -> Entry:
         return _EntryWriter(self, method, symbol).write()
 
-    def kernel(self, kernel: Kernel, operand_count: int) -> Function:
+    def function_for(self, group: list[Launch]) -> Function:
+        """For several kernels, a function that runs the same share of each."""
+        members = tuple((each.kernel, len(each.operands.tensors), each.tasks) for each in group)
+        if len(members) == 1:
+            return self._kernel(*members[0][:2])
+        if members not in self._functions:
+            function = Function(self.module, self.target, f"group.{len(self._functions)}", 5)
+            self._functions[members] = function
+            context, table, begin, end, scratch = function.parameters
+            code = Evaluator(function, Pointer.at(context, INT64), (), lambda *failure: None)
+            for kernel, operand_count, tasks in members:
+                share = (n * code.value(tasks) / code.value(_shares(group)) for n in (begin, end))
+                function.call(self._kernel(kernel, operand_count), context, table, *share, scratch)
+                table += 16 * operand_count
+            function.finish()
+        return self._functions[members]
+
+    def _kernel(self, kernel: Kernel, operand_count: int) -> Function:
         if kernel not in self._functions:
             name = f"{kernel.name}.{len(self._functions)}"
             function = self._functions[kernel] = Function(self.module, self.target, name, 5)
@@ -69,6 +86,10 @@ class Emitter:
             function.call(kernel, address, table, 0, tasks, context[Slot.SCRATCH], returns=INT64)
         function.finish()
         return function
+
+
+def _shares(group: list[Launch]) -> Index:
+    return group[0].tasks if len(group) == 1 else maximum(group[0].tasks, 1)
 
 
 def _record(context: Pointer, details: Sequence[Value]) -> None:
@@ -101,10 +122,10 @@ class _EntryWriter:
         arena_bytes = plan_arena(method)
         labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._context[Slot.FAILURE] = 0
-        for step in method.steps:
-            for launch in self._emitter.chooser.launches(step):
-                self._launch(launch)
-            if isinstance(step, Guard):
+        for step in self._emitter.chooser.schedule(method):
+            if isinstance(step, list):
+                self._launch(step)
+            elif isinstance(step, Guard):
                 holds, *details = self._evaluate(step.value, *step.details)
                 with self._function.when(~holds):
                     self._fail(step.problem, details)
@@ -154,12 +175,12 @@ class _EntryWriter:
         )
         return [code.value(term) for term in lowered]
 
-    def _launch(self, launch: Launch) -> None:
-        function, (kernel, operands, elements) = self._function, launch
-        self._kernels.append(kernel)
-        code = function.address_of(self._emitter.kernel(kernel, len(operands.tensors)))
-        tasks, work = self._evaluate(kernel.task_count * minimum(elements, 1), kernel.work)
-        table = function.table(operands.addresses())
+    def _launch(self, group: list[Launch]) -> None:
+        function, (kernel, operands, _) = self._function, group[0]
+        self._kernels += [launch.kernel for launch in group]
+        code = function.address_of(self._emitter.function_for(group))
+        tasks, work = self._evaluate(_shares(group), kernel.work)
+        table = function.table([word for each in group for word in each.operands.addresses()])
         function.call(self._emitter.dispatch, function.parameters[0], code, table, tasks, work)
         if operands.problems:
             failure = self._context[Slot.FAILURE]

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from rushlight.compiler.ir.expression import Expr
 from rushlight.compiler.ir.graph import (
+    Effect,
     Formula,
+    Method,
     Routine,
     Shape,
     Step,
@@ -14,7 +16,7 @@ from rushlight.compiler.ir.graph import (
     axes_for,
     formula_over,
 )
-from rushlight.compiler.ir.index import Axis, Index, product
+from rushlight.compiler.ir.index import Axis, Index, minimum, product
 from rushlight.compiler.kernels.attention import Attention
 from rushlight.compiler.kernels.integer_product import IntegerProduct
 from rushlight.compiler.kernels.kernel import Kernel
@@ -29,8 +31,14 @@ from rushlight.compiler.target import Target
 class Launch(NamedTuple):
     kernel: Kernel
     operands: Lowering
-    elements: Index
-    """When this is 0, the kernel must not run."""
+    tasks: Index
+
+    def may_join(self, leader: "Launch") -> bool:
+        """Whether this only fills another part of the leader's buffer, as with a margin."""
+        (result, *operands), (led, *_) = self.operands.tensors, leader.operands.tensors
+        assert result.place and led.place
+        is_fill = not operands and not self.operands.problems and result.formula is not None
+        return is_fill and result.place.buffer is led.place.buffer
 
 
 def _copying(value: Tensor, corner: Shape) -> Formula:
@@ -47,13 +55,30 @@ class Chooser:
         self._target = target
         self._kernels: dict[Nest | RowCall, Kernel] = {}
 
-    def launches(self, step: Step) -> list[Launch]:
+    def schedule(self, method: Method) -> list[list[Launch] | Effect]:
+        """The effects, and between them groups of launches that threads share out together.
+
+        A margin goes with the interior, so that each core fills the lines that it will read.
+        """
+        planned: list[list[Launch] | Effect] = []
+        for step in method.steps:
+            for launch in self._launches(step):
+                group = planned[-1] if planned else None
+                if isinstance(group, list) and launch.may_join(group[0]):
+                    group.append(launch)
+                else:
+                    planned.append([launch])
+            if isinstance(step, Effect):
+                planned.append(step)
+        return planned
+
+    def _launches(self, step: Step) -> list[Launch]:
         if isinstance(step, Store):
             parts = zip(step.variables, step.tensors, step.corners, strict=True)
             found = [self._launch(to, _copying(value, corner)) for to, value, corner in parts]
         else:
             found = [self._launch(step, step.definition)] if isinstance(step, Tensor) else []
-        return [launch for launch in found if launch is not None and launch.elements != 0]
+        return [launch for launch in found if launch is not None and launch.tasks != 0]
 
     def _launch(self, tensor: Tensor, definition: object) -> Launch | None:
         lowering = Lowering()
@@ -73,7 +98,8 @@ class Chooser:
         if computation not in self._kernels:
             self._kernels[computation] = self._choose(computation)
         elements = product(axis.extent for axis in computation.axes)
-        return Launch(self._kernels[computation], lowering, elements)
+        kernel = self._kernels[computation]
+        return Launch(kernel, lowering, kernel.task_count * minimum(elements, 1))
 
     def _choose(self, computation: Nest | RowCall) -> Kernel:
         if isinstance(computation, RowCall):

@@ -123,7 +123,7 @@ class Evaluator:
 
     @contextmanager
     def unrolled(self, axes: Sequence[Axis], longest: int) -> Iterator[list[dict[Axis, Index]]]:
-        """Loops over the axes, and the points of one iteration: a short last axis is written out."""
+        """Loops over the axes, and one iteration's points: a short last axis is written out."""
         extent = axes[-1].extent
         if isinstance(extent, int) and extent <= longest:
             with self.loops(axes[:-1]) as outer:
