@@ -94,15 +94,19 @@ def test_methods_share_a_buffer_in_the_second_arena_whatever_they_call_it():
     assert_same(total, start())
 
 
-def test_separate_buffers_with_one_name_and_value_are_shared_with_a_warning(recwarn):
+def test_separate_buffers_with_one_name_and_value_are_shared_only_on_request(recwarn):
     methods = {name: exported(add, X, total=start()) for name in "ab"}
     with pytest.warns(UserWarning, match="total.*share_mutable_buffers"):
         stock = Stock(rushlight.export(methods))
     stock(X, method="a")
-    assert_same(stock(X, method="b"), start() + 2 * X)
+    assert_same(stock(X, method="b"), start() + X)
 
-    planning = MemoryPlanningPass(share_mutable_buffers=True)
-    to_edge(methods).to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True)
+    )
+    stock = Stock(to_edge(methods).to_executorch(config))
+    stock(X, method="a")
+    assert_same(stock(X, method="b"), start() + 2 * X)
     assert not [each for each in recwarn if "share_mutable_buffers" in str(each.message)]
 
 

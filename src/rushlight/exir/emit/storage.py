@@ -85,7 +85,12 @@ class Storage:
     def _identify(self, methods: dict[str, ExportedProgram], share_by_name: bool) -> None:
         by_memory: dict[Hashable, Stored] = {}
         by_name: dict[str, Stored] = {}
-        copies: dict[Stored, None] = {}
+        changing = {
+            name
+            for program in methods.values()
+            for name in (*graphs.mutated_names(program), *trained_names(program))
+        }
+        kept_apart: dict[str, None] = {}
         for method, program in methods.items():
             mutated, trained = graphs.mutated_names(program), trained_names(program)
             tensors = graphs.stored_tensors(program)
@@ -99,18 +104,20 @@ class Storage:
                     and name in by_name
                     and graphs.are_equal(by_name[name].tensor, tensor)
                 ):
-                    item = by_name[name]
-                    copies[item] = None
+                    if share_by_name or name not in changing:
+                        item = by_name[name]
+                    else:
+                        kept_apart[name] = None
                 if item is None:
                     unique = f"{method}.{name}" if name in by_name else name
                     item = by_name[unique] = Stored(_public(unique), tensor)
                 item.trainable |= name in trained
                 item.mutable |= item.trainable or name in mutated
                 self.stored[node] = by_memory[memory] = item
-        if not share_by_name and (names := [item.name for item in copies if item.mutable]):
+        if kept_apart:
             warnings.warn(
-                f"Methods hold separate buffers with the same name and value, {names}, and will "
-                "share their state. Rename them to keep them apart, or confirm with "
+                f"Methods hold different buffers named {list(kept_apart)}, so each has its own "
+                "state, as in PyTorch. To share it, export them from one module, or use "
                 "MemoryPlanningPass(share_mutable_buffers=True).",
                 stacklevel=2,
             )
