@@ -8,14 +8,16 @@ from tempfile import TemporaryDirectory
 
 import click
 
-from benchmarks import race, startup, tables
+from benchmarks import race, startup, tables, training
 from benchmarks.engines import CROSSINGS, ENGINES, PEERS
 from benchmarks.models import GROUPS, MODELS
 from benchmarks.workspace import TOLERANCES, Workspace
 
 
 @click.command()
-@click.argument("task", type=click.Choice(["race", "cross", "startup", "prepare"]), default="race")
+@click.argument(
+    "task", type=click.Choice(["race", "cross", "startup", "training", "prepare"]), default="race"
+)
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
 @click.option("-g", "--group", type=click.Choice(list(GROUPS)), default="main", show_default=True)
 @click.option("-e", "--engine", "engines", type=click.Choice(list(ENGINES)), multiple=True)
@@ -51,10 +53,13 @@ def main(
     race     Latency: a group of models, on 1 and 2 threads. The default.
     cross    Rushlight and ExecuTorch, each on its own files and on the other's.
     startup  Export time, and process start to first result: MobileNetV2 on 2 threads.
+    training A training step of a small CNN, against eager PyTorch.
     prepare  Only export the files that a race needs.
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
     """
+    if task == "training":
+        return training.main()
     workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())), precision)
     if task == "cross":
         engines = [engine for own, others in CROSSINGS.items() for engine in (own, *others)]

@@ -2,12 +2,18 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from benchmarks import tables
+from benchmarks.workspace import Workspace
 
 BATCH, STEPS = 32, 300
 
 
-def measure(engine: str, path: str, threads: int, optimizer: str) -> dict:
+def measure(engine: str, path: str, threads: int, optimizer: str) -> dict[str, Any]:
     """The median seconds of a step, and the first losses."""
     import torch
 
@@ -36,13 +42,13 @@ def export(path: str) -> None:
     training.export(digits.network(), batch, loss=torch.nn.functional.cross_entropy).save(path)
 
 
-def _ours(path: str, threads: int, name: str):
+def _ours(path: str, threads: int, name: str) -> Callable[[Any, Any], float]:
     from rushlight import training
 
     module = training.load(path, threads)
     optimizer = getattr(training, name)(module, lr=0.01)
 
-    def step(images, labels):
+    def step(images: Any, labels: Any) -> float:
         loss = module.forward_backward(images, labels)
         optimizer.step()
         return float(loss)
@@ -50,7 +56,7 @@ def _ours(path: str, threads: int, name: str):
     return step
 
 
-def _eager(path: str, threads: int, name: str):
+def _eager(path: str, threads: int, name: str) -> Callable[[Any, Any], float]:
     import torch
 
     from benchmarks import digits
@@ -59,7 +65,7 @@ def _eager(path: str, threads: int, name: str):
     net = digits.network()
     optimizer = getattr(torch.optim, name)(net.parameters(), lr=0.01)
 
-    def step(images, labels):
+    def step(images: Any, labels: Any) -> float:
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(net(images), labels)
         loss.backward()
@@ -70,11 +76,6 @@ def _eager(path: str, threads: int, name: str):
 
 
 def main() -> None:
-    from tempfile import TemporaryDirectory
-
-    from benchmarks import tables
-    from benchmarks.workspace import Workspace
-
     columns = ["optimizer", "threads", "ours, ms", "PyTorch, ms", "ratio", "worst loss difference"]
     table, worst = tables.figures_table(f"A training step on {BATCH} digits", columns), 0.0
     with TemporaryDirectory() as folder:

@@ -3,6 +3,9 @@ import sys
 
 import pytest
 
+# Test processes run side by side, and PyTorch's threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

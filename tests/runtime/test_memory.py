@@ -3,7 +3,8 @@ import pytest
 
 from rushlight.errors import FormatError, InputError
 from rushlight.formats import schema
-from rushlight.formats.pte import ProgramFile, write_program
+from rushlight.formats.pte import write_program
+from rushlight.runtime import Runtime
 from rushlight.runtime.memory import MemoryManager, parse_tensor
 
 CONSTANT = np.arange(6, dtype=np.float32)
@@ -17,19 +18,12 @@ def tensor(index=0, place=None, dim_order=(0, 1), dynamism=schema.TensorShapeDyn
     )
 
 
-class StoredTensors:
-    def __init__(self, data):
-        self.file = ProgramFile(data, "model.pte")
-
-    def tensor_bytes(self, tensor):
-        span = self.file.tensor_span(tensor)
-        return span and span.of(self.file.data)
-
-
 @pytest.fixture
 def program():
     empty = schema.Program(0, [], [], [], [], schema.SubsegmentOffsets(0, []))
-    return StoredTensors(bytearray(bytes(write_program(empty, [b"", CONSTANT], [b"", INITIAL]))))
+    return Runtime.get().load_program(
+        bytearray(bytes(write_program(empty, [b"", CONSTANT], [b"", INITIAL])))
+    )
 
 
 def test_own_arenas_are_zeroed_aligned_and_writable():
