@@ -9,7 +9,7 @@ _TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 # Files name these libraries' out variants, which PyTorch does not know. Declaring them to it would
 # clash with ExecuTorch's kernels in the same process.
 _QUANTIZED = {"quantized_decomposed", "torchao", "rushlight"}
-_QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out"}
+_QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out", "stand_in": "out"}
 
 
 def out_overload(operator: OpOverload) -> str:
