@@ -45,9 +45,11 @@ class _Draws(torch.utils._python_dispatch.TorchDispatchMode):
 def _selection(case, results):
     """Among equal elements, PyTorch does not say whose index it gives."""
     (x, *rest), options = case.arguments(case.tensors)
-    if len(results) < 2 or not x.dim() or not x.numel():
+    if case.info.name == "argsort":
+        results = [results[0].new_zeros(()), results[0]]
+    if len(results) < 2 or not x.dim() or not x.numel() or options.get("stable"):
         return results
-    position = 0 if case.info.name in ("mode", "median", "nanmedian") else 1
+    position = int(case.info.name in ("topk", "kthvalue"))
     dim = options.get("dim", rest[position] if len(rest) > position else -1)
     values, indices = results
     return [values, x.gather(dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))]
@@ -68,6 +70,7 @@ def _eigenvectors(case, results):
 
 _INVARIANTS = {
     **dict.fromkeys(("topk", "kthvalue", "mode", "median", "nanmedian"), _selection),
+    **dict.fromkeys(("sort", "argsort"), _selection),
     **dict.fromkeys(("svd", "linalg.svd"), _singular_vectors),
     "linalg.eigh": _eigenvectors,
 }
@@ -95,11 +98,16 @@ def _assert_all_close(case, ours, theirs):
         _assert_close(*pair, case.dtype)
 
 
+def _as_tensor(result):
+    """A method without tensor inputs returns arrays, and PyTorch cannot read bfloat16 ones."""
+    if not torch.is_tensor(result) and result.dtype.name == "bfloat16":
+        return torch.as_tensor(result.view("int16")).view(torch.bfloat16)
+    return torch.as_tensor(result)
+
+
 def assert_agree(case, ours, theirs):
     """Close to PyTorch's result, or else to its result in float64, rounded."""
-    ours = [
-        torch.as_tensor(a) if torch.is_tensor(b) else a for a, b in zip(ours, theirs, strict=True)
-    ]
+    ours = [_as_tensor(a) if torch.is_tensor(b) else a for a, b in zip(ours, theirs, strict=True)]
     try:
         _assert_all_close(case, ours, theirs)
     except AssertionError:
@@ -107,7 +115,7 @@ def assert_agree(case, ours, theirs):
             # PyTorch's are good to only a few digits in float64. The reference is SciPy's.
             exact = torch.as_tensor(case.info.ref(case.tensors[0].double().numpy()))
             return _assert_all_close(case, ours, [exact.to(theirs[0].dtype)])
-        if not case.dtype.is_floating_point or case.dtype == torch.float64:
+        if not all(torch.as_tensor(each).is_floating_point() for each in theirs):
             raise
         wide = tree_leaves(case([t.double() if t.dtype == case.dtype else t for t in case.tensors]))
         exact = [

@@ -2,7 +2,7 @@
 
 import operator as python
 
-from rushlight.compiler.dtypes import BOOL, FLOAT64, INT64, is_float, working_type
+from rushlight.compiler.dtypes import BOOL, FLOAT16, FLOAT32, INT64, is_float, working_type
 from rushlight.compiler.ir.expression import (
     GREATEST,
     LEAST,
@@ -108,7 +108,7 @@ def embedding_bag(
             lambda total, n: total / where(n > 0, n, 1), result, reshape(sizes, (count + 1, 1))
         )
     # PyTorch leaves out the bag of each index when its plain sum has no need for it.
-    plain = mode == _SUM and padding < 0 and table.dtype != FLOAT64
+    plain = mode == _SUM and padding < 0 and table.dtype in (FLOAT32, FLOAT16)
     owners = compute([0] if plain else ids.shape, offsets.dtype, lambda n: ends[n] - 1)
     result, sizes, chosen = (narrow(each, 0, 0, count) for each in (result, sizes, chosen))
     return [converted(result, table.dtype), owners, sizes, chosen]

@@ -142,13 +142,10 @@ def linear(
     x: Tensor, sizes: Sequence[Index] | None, corners: bool, factors: Sequence[float] | None
 ) -> Tensor:
     axes = _axes(x, sizes, factors, corners)
-    dtype = working_type(x.dtype) if is_float(x.dtype) else FLOAT64
-    taps = [_two_taps(axis, dtype) for axis in axes]
     if x.dtype == UINT8:
-        for axis, (first, second) in reversed(list(zip(axes, taps, strict=True))):
-            x = _filtered(x, axis, first, _with_complement(second))
-        return x
+        return _resized_bytes(x, axes, triangle, 1)
     require(is_float(x.dtype), f"it takes floats or uint8, not {x.dtype}")
+    taps = [_two_taps(axis, working_type(x.dtype)) for axis in axes]
 
     def blend(i: Sequence[Index], *chosen: Index) -> Expr:
         if len(chosen) == len(axes):
@@ -161,12 +158,35 @@ def linear(
     return compute((*x.shape[:2], *(axis.size for axis in axes)), x.dtype, lambda *i: blend(i))
 
 
-def _with_complement(weight: Tensor) -> Tensor:
-    return compute(
-        (*weight.shape, 2),
-        weight.dtype,
-        lambda at, tap: where(as_expr(tap).eq(0), 1 - weight[at], weight[at]),
-    )
+@operator("upsample_bicubic2d.out")
+def bicubic(x: Tensor, sizes: Sequence[Index], corners: bool, *factors: float | None) -> Tensor:
+    require(x.dtype == UINT8, f"it takes uint8, not {x.dtype}; export rewrites it for floats")
+    return _resized_bytes(x, _axes(x, sizes, factors, corners), cubic, 2)
+
+
+def _resized_bytes(
+    x: Tensor, axes: Sequence[_Axis], kernel: Callable[[Expr], Expr], radius: int
+) -> Tensor:
+    """PyTorch rounds to bytes after each axis, from the last to the first."""
+    for axis in reversed(axes):
+        x = _filtered(x, axis, *_folded_taps(axis, kernel, radius))
+    return x
+
+
+def _folded_taps(axis: _Axis, kernel: Callable[[Expr], Expr], radius: int) -> tuple[Tensor, Tensor]:
+    """A tap that falls outside adds its weight to the edge's."""
+
+    def position(at: Index, tap: Index) -> Expr:
+        return floor(axis.source(at, FLOAT64)) + (tap + 1 - radius)
+
+    first = _table([axis.size], INT64, lambda at: axis.inside(position(at, 0)))
+
+    def share(at: Index, tap: Index, other: Index) -> Expr:
+        lands = axis.inside(position(at, other)).eq(first[at] + tap)
+        return where(lands, kernel(axis.source(at, FLOAT64) - position(at, other)), 0)
+
+    shape = axis.size, 2 * radius
+    return first, _table(shape, FLOAT64, lambda *i: reduce(SUM, shape[1:], partial(share, *i)))
 
 
 def _in_fixed_point(weights: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.export.decomp_utils import CustomDecompTable
 
 from rushlight.exir.decompositions import (  # noqa: F401 (importing a family registers it)
     binning,
+    losses,
     pointwise,
     sampling,
     scatters,
@@ -28,7 +29,6 @@ _ALSO_DECOMPOSED = [
     aten._native_batch_norm_legit.no_stats,
     aten.tril_indices.default,
     aten.triu_indices.default,
-    aten.upsample_bicubic2d.default,
 ]
 # It would turn these, which an edge graph may already hold, back into views.
 _NEVER_DECOMPOSED = [

@@ -1,10 +1,12 @@
-"""Order statistics, and the pooling that picks from irregular windows."""
+"""Order statistics, and the pooling and resizing that pick from irregular windows."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
 
 from rushlight.exir.decompositions.table import aten, decomposes, widened
 
@@ -93,3 +95,17 @@ def _fractional_max_pool(
     # In two dimensions, PyTorch lists the width's sample first.
     each = x.shape[-rank:], sizes, counts, shifts[::-1] if rank == 2 else shifts
     return _max_of_windows(x, list(map(window, *each)))
+
+
+@decomposes(aten.upsample_bicubic2d.default)
+def _bicubic(x: Tensor, *options: Any) -> Tensor:
+    """For bytes, PyTorch's own rule rounds otherwise than its kernel."""
+    if x.dtype == torch.uint8:
+        return NotImplemented
+    return decompositions.upsample_bicubic2d_default(x, *options)
+
+
+@decomposes(aten.upsample_bicubic2d.vec)
+def _bicubic_by_factors(x: Tensor, sizes: Any, corners: bool, factors: Any) -> Tensor:
+    sizes = decompositions.upsample_compute_output_size(x.shape, sizes, factors)
+    return aten.upsample_bicubic2d.default(x, sizes, corners, *(factors or ()))
