@@ -195,3 +195,16 @@ def test_random_numbers_are_fresh_and_well_distributed():
     for share in (kept, chosen == 2):
         assert share.float().mean() == pytest.approx(0.75, abs=0.02)
     assert_matches(dropped, kept / 0.75)
+
+
+def test_fractional_pooling_with_given_samples():
+    def each(x, u):
+        options = {"return_indices": True}
+        return (
+            F.fractional_max_pool2d(
+                x[:, :, 0], (2, 3), (4, 5), _random_samples=u[..., :2], **options
+            ),
+            F.fractional_max_pool3d(x, 2, (3, 1, 6), _random_samples=u, **options),
+        )
+
+    check(each, torch.randn(2, 3, 7, 9, 11), torch.rand(2, 3, 3))
