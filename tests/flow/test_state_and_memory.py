@@ -246,3 +246,18 @@ def test_a_stock_delegate_with_several_inputs_and_results_among_state():
     for _ in range(3):
         given = torch.randn(6), torch.randn(2, 3)
         assert_same(model(*given), module(*given))
+
+
+def test_a_view_that_only_a_stock_delegate_reads_is_not_taken_for_its_result():
+    examples = [torch.randn(2, 3) for _ in range(3)]
+    part = exported(lambda a, b, c: (a * 3 + b, (b - c).sum(1), a > c), *examples)
+    lowered = to_backend("Mixer", stock.to_edge(part).exported_program(), [])
+
+    def function(self, x):
+        base = x.sin()
+        mixed, sums, _ = self.part(base.cos().view(2, 3), x.view(2, 3), base.view(2, 3))
+        return mixed.tanh().exp().cos() + sums[:, None] + base.view(2, 3) * base.sum()
+
+    module, x = Lambda(function, part=lowered), torch.randn(6)
+    runtime.register_backend("Mixer", MixerRunner())
+    assert_same(by_stock(torch.export.export(module, (x,)))(x), module(x))

@@ -53,6 +53,8 @@ class MethodInfo:
     modules: list[str] = field(default_factory=list)
     assertions: list[Assertion] | None = None
     delegation: Delegation | None = None
+    # For each of the plan's delegates, how many of its call's arguments are results.
+    delegate_results: list[int] | None = None
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
@@ -24,6 +24,7 @@ from rushlight.compiler.ir.graph import (
 from rushlight.compiler.ir.index import Index, Symbol, Symbolic
 from rushlight.compiler.ir.term import find
 from rushlight.compiler.lifting.boundary import Boundary
+from rushlight.compiler.lifting.delegates import DelegateArguments
 from rushlight.compiler.lifting.frame import Frame, element_type
 from rushlight.compiler.lifting.instructions import (
     EMPTY,
@@ -89,6 +90,7 @@ class _Lifter:
         self._sizes = Sizes(self._method, knowledge)
         self._frame = Frame(file, plan, self._method, stored)
         self._boundary = Boundary(self._method, self._sizes, self._info.symbols)
+        self._delegate_arguments = DelegateArguments(self._code, self._frame)
         self._labels = {destination: Label() for destination in self._code.jumps.values()}
         self._listed: set[Step] = set()
         self._mutated: set[int] = set()
@@ -207,10 +209,9 @@ class _Lifter:
                 name = self._code.name(instruction)
                 self.origin = f"{name} in {place}"
                 self._kernel(name, *self._code.split(instruction))
-            case schema.DelegateCall(number, args):
-                delegate = self._plan.delegates[number]
-                self.origin = f"the delegate {delegate.id!r} in {place}"
-                self._delegate(delegate, args, position)
+            case schema.DelegateCall(number):
+                self.origin = f"the delegate {self._plan.delegates[number].id!r} in {place}"
+                self._delegate(instruction, position)
             case schema.MoveCall(source, target):
                 self.origin = place
                 self._frame.write(target, self._frame.read(source))
@@ -293,35 +294,17 @@ class _Lifter:
             return 1
         return self._sizes.within(size, bound)
 
-    def _delegate(self, delegate: schema.BackendDelegate, args: list[int], position: int) -> None:
+    def _delegate(self, call: schema.DelegateCall, position: int) -> None:
+        delegate, args = self._plan.delegates[call.delegate_index], call.args
         if delegate.id == xnnpack.BACKEND_ID:
             for number, result in open_delegate(self._file, delegate, args, self._frame).items():
                 self._frame.write(number, self._conformed(result, self._frame.declared[number]))
             return
-        # Nothing marks where the inputs end, but the results come last and are still blank.
-        count = max(len(args) - 1, 0)
-        while count and self._frame.is_blank(
-            args[count - 1], self._is_read(args[count - 1], position)
-        ):
-            count -= 1
+        count = self._delegate_arguments.input_count(call, position)
         specs = tuple((spec.key, bytes(spec.value)) for spec in delegate.compile_specs)
         span = self._file.delegate_span(delegate)
         callback = Callback(delegate.id, self.origin, (), (), (span.offset, span.size), specs)
         self._call_out(callback, args[:count], args[count:])
-
-    def _is_read(self, number: int, position: int) -> bool:
-        """Whether anything after an instruction may read a value, or a view of it."""
-        return self._last_reads.get(self._frame.address(number), -1) > position
-
-    @cached_property
-    def _last_reads(self) -> dict[object, int]:
-        uses = [getattr(each, "args", []) for each in self._code.calls] + [self._plan.outputs]
-        return {
-            self._frame.address(member): position
-            for position, numbers in enumerate(uses)
-            for number in numbers
-            for member in self._frame.members(number)
-        }
 
     def _call_out(self, callback: Callback, read: Sequence[int], written: Sequence[int]) -> None:
         sent: list[Tensor] = []

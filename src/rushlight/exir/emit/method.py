@@ -67,6 +67,7 @@ class MethodEmitter:
         modules = [graphs.module_path(node) for node in self.sources]
         self.info = MethodInfo(self._sizes.inputs, self._sizes.symbols, modules)
         self.info.delegation = delegation_of(program)
+        self.info.delegate_results = self.builder.delegate_results or None
         self.info.assertions = self._assertions or None
 
     def inline(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
@@ -232,7 +233,7 @@ class MethodEmitter:
         )
         specs = [schema.CompileSpec(spec.key, spec.value) for spec in lowered.compile_specs]
         delegate = schema.BackendDelegate(lowered.backend_id, payload, specs)
-        self.builder.call_delegate(delegate, args + pytree.tree_leaves(result))
+        self.builder.call_delegate(delegate, args, pytree.tree_leaves(result))
         return result
 
     def _outputs(self) -> list[Slot]:

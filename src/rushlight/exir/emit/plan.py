@@ -26,6 +26,7 @@ class PlanBuilder:
         self.values: list[schema.EValue] = []
         self.instructions: list[schema.Instruction] = []
         self.delegates: list[schema.BackendDelegate] = []
+        self.delegate_results: list[int] = []
         self._storage = storage
         self._operators: dict[tuple[str, str], int] = {}
         self._blocks: dict[int, Block] = {}
@@ -130,8 +131,12 @@ class PlanBuilder:
         operator = self._operators.setdefault((name, overload), len(self._operators))
         self._append(schema.KernelCall(operator, [slot.index for slot in args]))
 
-    def call_delegate(self, delegate: schema.BackendDelegate, args: list[Slot]) -> None:
+    def call_delegate(
+        self, delegate: schema.BackendDelegate, inputs: list[Slot], results: list[Slot]
+    ) -> None:
+        args = inputs + results
         self.delegates.append(delegate)
+        self.delegate_results.append(len(results))
         self._append(schema.DelegateCall(len(self.delegates) - 1, [slot.index for slot in args]))
 
     def _append(self, call: schema.KernelCall | schema.DelegateCall) -> None:
