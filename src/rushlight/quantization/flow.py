@@ -54,7 +54,8 @@ def quantize(
             folding.fold(module, folding.batch_norms(module))
             report.note_objections(module, quantizer, kept)
             module = prepare_pt2e(module, quantizer)
-            _bypass_observers(module, kept)
+            if not isinstance(quantizer, LayerQuantizer):
+                _bypass_observers(module, kept)
             if _observe_weights(module):
                 calibrate(program, module, samples.get(name), progress, label)
             module = convert_pt2e(module)

@@ -23,6 +23,7 @@ OTHER_WEIGHTED = overloads(
     *("embedding_bag", "convolution", "addmm"),
 )
 
+BATCH_NORMS = {aten.batch_norm.default, aten.native_batch_norm.default}
 SUMS = {aten.add.Tensor}
 CLAMPS = {aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default}
 # These compute new values, so their results have a range of their own.

@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from rushlight.quantization.layers import CLAMPS, RESCALING, SELECTING, SUMS, operands_of
+from rushlight.quantization.layers import (
+    BATCH_NORMS,
+    CLAMPS,
+    RESCALING,
+    SELECTING,
+    SUMS,
+    operands_of,
+)
 
 # A node's result, or an operand as one node reads it.
 Place = Node | tuple[Node, Node]
@@ -54,7 +61,7 @@ def shared_places(
         return not closed and node.target in SUMS and source is latest and source in layers
 
     for node in filter(integer.__contains__, graph.nodes):
-        whole = node in layers or node.target is torch.ops.aten.batch_norm.default
+        whole = node in layers or node.target in BATCH_NORMS
         sources = operands_of(node)[:1] if whole else operands_of(node)
         places += [((each, node), each) for each in sources if not is_finished_by(each, node)]
         is_list = isinstance(node.meta.get("val"), list | tuple)

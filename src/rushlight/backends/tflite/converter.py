@@ -16,6 +16,8 @@ from rushlight.backends.tflite.walk import Walk
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs
 
+_FEW_PICTURES = 8
+
 
 class Layout(Enum):
     NONE = 0
@@ -58,11 +60,12 @@ class EdgeProgramToIRConverter:
 
     def convert_region(self, region: Region) -> Conversion:
         """Each picture enters in the layout that leaves the whole graph the fewest transposes."""
-        pictures = {node for node in region.inputs if getattr(node.meta["val"], "ndim", 0) == 4}
+        pictures = [node for node in region.inputs if getattr(node.meta["val"], "ndim", 0) == 4]
         best = self._attempt(region, ())
         if self._channels_last and pictures:
             best = min(best, self._attempt(region, pictures), key=_Attempt.cost)
-            for node in (node for node in region.inputs if node in pictures and len(pictures) > 1):
+            # Trying each one alone costs a conversion, so it is for graphs with few.
+            for node in pictures if 1 < len(pictures) <= _FEW_PICTURES else ():
                 best = min(best, self._attempt(region, best.flipped ^ {node}), key=_Attempt.cost)
         return Conversion(write_model(best.graph), best.layouts)
 

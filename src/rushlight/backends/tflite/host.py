@@ -1,4 +1,4 @@
-"""Runs an NPU's partition on this machine: LiteRT, on the graph that the vendor's tool was given."""
+"""Runs an NPU's partition on this machine: LiteRT, on the graph that its compiler was given."""
 
 from collections.abc import Callable
 from typing import Any

@@ -57,7 +57,7 @@ class NpuPartitioner(Partitioner):
         """What the vendor's compiler leaves of a TFLite file: reasons by the name of the node."""
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        """Give each reader its own `dequantize`, so that one left on the CPU holds back no other."""
+        """Give each reader its own `dequantize`, so one left on the CPU holds back no other."""
         program = graphs.copy_program(exported_program)
         for node in list(program.graph.nodes):
             if node.target in (DEQUANTIZE, DEQUANTIZE_CHANNELS):

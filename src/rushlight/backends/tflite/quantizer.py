@@ -12,6 +12,7 @@ from rushlight.backends.tflite.rules.pointwise import SIGNED_UNIT_RANGE, UNIT_RA
 from rushlight.exir import graphs
 from rushlight.quantization import Int8Quantizer, regions
 from rushlight.quantization.layers import (
+    BATCH_NORMS,
     EMBEDDING,
     RESCALING,
     SELECTING,
@@ -37,7 +38,7 @@ _SHARING = SELECTING | overloads(
     *("avg_pool1d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "stack"),
     *("split", "split_with_sizes", "chunk", "unbind", "t", "alias", "view_as", "_unsafe_view"),
 )
-_INTEGER = {*RESCALING, *_SHARING, *_FIXED, aten.pad.default, aten.batch_norm.default} | overloads(
+_INTEGER = {*RESCALING, *_SHARING, *_FIXED, *BATCH_NORMS, aten.pad.default} | overloads(
     *("sub", "mul", "bmm", "neg", "abs", "mean", "clamp_min", "clamp_max"),
     *("leaky_relu", "hardswish", "hardsigmoid", "gelu", "elu"),
 )
@@ -98,8 +99,10 @@ def _sharers(node: Node) -> list[Node]:
         shares = set(graphs.arguments_of(node)["output_size"]) != {1}
     elif node.target in _JOINING:  # A fixed range would clip the other parts.
         shares = not any(map(_has_fixed_range, node.all_input_nodes))
+    elif node.target is operator.getitem:
+        shares = node.all_input_nodes[0].target in _SHARING
     else:
-        shares = node.target in _SHARING or node.target is operator.getitem
+        shares = node.target in _SHARING
     return (operands_of(node) or node.all_input_nodes) if shares else []
 
 
