@@ -79,6 +79,17 @@ def calls_of(program):
     return calls
 
 
+def payloads_of(program):
+    file = ProgramFile(program, "test.pte")
+    plan = file.program.execution_plan[0]
+    calls = [each.instr_args for each in plan.chains[0].instructions]
+    return [
+        Payload(file, file.delegate_span(plan.delegates[call.delegate_index]), len(call.args))
+        for call in calls
+        if isinstance(call, schema.DelegateCall)
+    ]
+
+
 def portable_operators(program):
     names = {call for call in calls_of(program) if isinstance(call, str)}
     return {name for name in names if name.startswith("aten::") and "sym_" not in name}

@@ -138,21 +138,50 @@ def test_conversion_between_floats():
     assert_matches(rushlight.load(program)(x), x.half())
 
 
+def quantize_value(content, number, datatype, parameters):
+    tensor = content.values[number].tensor
+    tensor.datatype = datatype
+    content.values[number].content = graph.QuantizedValue(tensor, parameters)
+
+
+@pytest.mark.parametrize("datatype", ["qcint8", "qcint4", "qbint4"])
+def test_scales_listed_within_the_graph(datatype):
+    x, steps = torch.randn(2, 64), torch.randint(-8, 8, (3, 64), dtype=torch.int8)
+    scales = torch.rand(3, 2 if datatype == "qbint4" else 1) + 0.1
+    listed, halves = scales.flatten().tolist(), (steps + 8).byte()
+    stored = steps if datatype == "qcint8" else halves[:, ::2] | halves[:, 1::2] << 4
+    y = F.linear(x, (steps.view(*scales.shape, -1) * scales[..., None]).flatten(1))
+    layer = nodes.FullyConnected(3, 2, nodes.NO_VALUE, 1)
+    content, area = graph_of(layer, [x], [y], [stored])
+    content.values[2].tensor.dims = [3, 64]
+    content.values.append(value(3, x))
+    content.nodes.insert(0, graph.Node(nodes.Convert(0, 3)))
+    grouped = graph.PerChannelGroup(listed, 0, 32)
+    parameters = grouped if datatype == "qbint4" else graph.PerChannel(listed, 0)
+    quantize_value(content, 2, graph.Datatype[datatype], parameters)
+    quantize_value(content, 3, graph.Datatype.qdint8, graph.PerTokenDynamic(1))
+    program = Shell([x], [y]).around(write_payload(content, area))
+    for run in (rushlight.load(program), Stock(program)):
+        torch.testing.assert_close(run(x)[0], y, rtol=0, atol=0.02 * y.abs().max())
+
+
 @pytest.mark.parametrize(
-    "params",
+    ("datatype", "parameters", "message"),
     [
-        graph.PerChannel([0.5] * 3, 0),
-        graph.PerTensor(0.5, 1),
-        graph.PerTokenDynamic(1),
-        graph.PerChannelGroup([], 0, 32, 1, 3),
+        ("qcint8", graph.PerChannel([0.5] * 2, 0), "has 2 scales, but needs 3"),
+        ("qcint8", graph.PerChannel([0.5] * 3, 2), "no axis 2"),
+        ("qcint8", graph.PerChannel([], 0, 9, 3), "a constant"),
+        ("qcint8", graph.PerTensor(0.5, 1), "do not suit qcint8"),
+        ("qint8", graph.PerTensor(0.0, 1), "the scale 0.0"),
+        ("qbint4", graph.PerChannelGroup([], 0, 32, 1, 3), "groups of 32 do not suit rows of 5"),
+        ("qpint8", graph.PerTokenDynamic(1), "type qpint8"),
     ],
 )
-def test_quantized_values_are_refused_by_name(layer, params):
+def test_wrong_quantization_is_refused_by_name(layer, datatype, parameters, message):
     shell, fresh, *_ = layer
     content, area = fresh()
-    content.values[2].tensor.datatype = graph.Datatype.qcint8
-    content.values[2].content = graph.QuantizedValue(content.values[2].tensor, params)
-    with pytest.raises(UnsupportedError, match=r"FullyConnected.*quantized values of type qcint8"):
+    quantize_value(content, 2, graph.Datatype[datatype], parameters)
+    with pytest.raises((FormatError, UnsupportedError), match=message):
         rushlight.load(shell.around(write_payload(content, area)))
 
 

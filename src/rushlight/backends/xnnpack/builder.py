@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_
 
 from rushlight.backends.layout import Order, after_permute, moves_between, row_major
 from rushlight.backends.partitioning import need
+from rushlight.backends.xnnpack.quantization import Blocks, Quantization, bytes_of, described
 from rushlight.formats import NamedDataStore
 from rushlight.formats.xnnpack import graph, nodes
 from rushlight.formats.xnnpack.payload import ALIGNMENT, NAMED, write_payload
@@ -43,7 +44,9 @@ class Value:
     shape: Shape
     """In memory order."""
     dtype: torch.dtype
+    """Of the real numbers that it stands for."""
     data: torch.Tensor | None = None
+    quantization: Quantization | None = None
     producer: graph.Node | None = None
     shared: bool = False
     """Several nodes read it, so none may change how it is computed."""
@@ -73,18 +76,38 @@ class Operand(NamedTuple):
         data = self.value.data
         return None if data is None else data.permute([*map(self.order.index, range(self.rank))])
 
+    def edited(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Operand":
+        """A constant with its elements moved, and its scales with them."""
+        axes, quantization = [*map(self.order.index, range(self.rank))], self.value.quantization
+        if isinstance(quantization, Blocks):
+            quantization = quantization._replace(scales=move(quantization.scales.permute(axes)))
+        assert self.value.data is not None
+        return constant(move(self.value.data.permute(axes)), quantization)
+
     def permuted(self, dims: Sequence[int]) -> "Operand":
         return Operand(self.value, after_permute(self.order, dims))
 
 
-def operand(shape: Sequence[Size], dtype: torch.dtype, data: Any = None) -> Operand:
+def operand(
+    shape: Sequence[Size],
+    dtype: torch.dtype,
+    data: Any = None,
+    quantization: Quantization | None = None,
+) -> Operand:
     """A row-major tensor that no node computes."""
+    dtype = torch.float32 if quantization else dtype
     need(dtype in DATATYPES, f"it has a tensor of type {dtype}")
-    return Operand(Value(tuple(shape), dtype, data), row_major(len(shape)))
+    return Operand(Value(tuple(shape), dtype, data, quantization), row_major(len(shape)))
 
 
-def constant(data: torch.Tensor) -> Operand:
-    return operand(data.shape, data.dtype, data.detach())
+def constant(data: torch.Tensor, quantization: Quantization | None = None) -> Operand:
+    return operand(data.shape, data.dtype, data.detach(), quantization)
+
+
+def regrouped(x: Operand, move: Callable[[torch.Tensor], torch.Tensor]) -> Operand:
+    """As `edited`, for a move that does not keep each axis whole."""
+    need(not isinstance(x.value.quantization, Blocks), "it mixes channels that have own scales")
+    return x.edited(move)
 
 
 class Builder:
@@ -95,6 +118,8 @@ class Builder:
         self.nodes: list[graph.Node] = []
         self.result: Any = None
         """The fake value of the PyTorch node being written."""
+        self.quantization: graph.PerTensor | None = None
+        """Of that node's result, if it is computed on integers."""
         self.debug_handle = 0
 
     def add(
@@ -102,12 +127,16 @@ class Builder:
         operation: Callable[[int], nodes.Operation],
         order: Order,
         shape: Sequence[Size] | None = None,
+        stored_like: Value | None = None,
     ) -> Operand:
-        """Add `operation(its result's id)`. By default that result has the PyTorch node's shape."""
+        """Add `operation(its result's id)`. By default that result is like the PyTorch node's."""
         like = self.result[0] if isinstance(self.result, list | tuple) else self.result
         sizes = like.shape if shape is None else shape
         need(len(order) > 0, "its result is a scalar")
-        value = Value(tuple(sizes[dim] for dim in order), like.dtype)
+        dtype, quantization = like.dtype, self.quantization
+        if stored_like:
+            dtype, quantization = stored_like.dtype, stored_like.quantization
+        value = Value(tuple(sizes[dim] for dim in order), dtype, None, quantization)
         value.producer = graph.Node(operation(self._number(value)), self.debug_handle)
         self.nodes.append(value.producer)
         return Operand(value, order)
@@ -122,16 +151,29 @@ class Builder:
         order = row_major(x.rank) if order is None else order
         return self._number(self._arranged(x, order, alone))
 
+    def convert(
+        self, x: Operand, quantization: Quantization | None, order: Order | None = None
+    ) -> Operand:
+        """`x` quantized, or with None dequantized."""
+        need(x.value.dtype == torch.float32, f"it converts {x.value.dtype}")
+        if x.value.quantization == quantization:
+            return x
+        if x.value.quantization and quantization:
+            x = self.convert(x, None)
+        order = order or x.order
+        source, like = self.id_of(x, order), Value((), torch.float32, None, quantization)
+        return self.add(lambda out: nodes.Convert(source, out), order, x.shape, like)
+
     def reshape(self, x: Operand, shape: Sequence[Size]) -> Operand:
         if same_shape(x.shape, shape):
             return x
         if x.data is not None and is_static(*shape):
-            return constant(x.data.reshape(shape))
+            return regrouped(x, lambda data: data.reshape(shape))
         source, sizes = self.id_of(x), [size if isinstance(size, int) else 0 for size in shape]
         need(sum(not is_static(size) for size in shape) <= 1, "it has several dynamic sizes")
         order = row_major(len(shape))
         return self.add(
-            lambda out: nodes.StaticReshape(len(sizes), sizes, source, out), order, shape
+            lambda out: nodes.StaticReshape(len(sizes), sizes, source, out), order, shape, x.value
         )
 
     def give(self, x: Operand, position: int) -> None:
@@ -140,24 +182,30 @@ class Builder:
         value = self._arranged(x, order)
         if value.producer is None or value.external[1]:
             source = self._number(value)
-            value = self.add(lambda out: nodes.Copy(source, out), order).value
+            value = self.add(lambda out: nodes.Copy(source, out), order, x.shape, value).value
         value.external = position, graph.EXTERNAL_OUTPUT
 
     def finish(self, arguments: int, store: NamedDataStore) -> bytes:
         """The payload. Its constants go to `store`, each under the hash of its bytes."""
         result = graph.Graph(nodes=self.nodes, num_externs=arguments)
+
+        def stored(data: bytes) -> int:
+            key = hashlib.sha256(data).hexdigest()
+            store.add_named_data(key, data, ALIGNMENT)
+            result.constant_data.append(graph.ConstantData(NAMED, len(data), key))
+            return len(result.constant_data) - 1
+
         for number, value in enumerate(self.values):
-            index = 0
-            if value.data is not None:
-                index, data = len(result.constant_data), value.data.cpu().numpy().tobytes()
-                key = hashlib.sha256(data).hexdigest()
-                store.add_named_data(key, data, ALIGNMENT)
-                result.constant_data.append(graph.ConstantData(NAMED, len(data), key))
+            data, quantization = value.data, value.quantization
+            index = 0 if data is None else stored(bytes_of(data, quantization))
             dims = [max(optimization_hint(size), 1) for size in value.shape] or [1]
             tensor = graph.TensorValue(
                 DATATYPES[value.dtype], len(dims), dims, index, *value.external, number
             )
             result.values.append(graph.Value(tensor))
+            if quantization:
+                tensor.datatype, parameters = described(quantization, data, stored)
+                result.values[-1].content = graph.QuantizedValue(tensor, parameters)
             if tensor.flags:
                 is_input = tensor.flags == graph.EXTERNAL_INPUT
                 (result.input_ids if is_input else result.output_ids).append(number)
@@ -167,6 +215,7 @@ class Builder:
         if value.number is None:
             need(len(value.shape) <= graph.MOST_DIMENSIONS, f"it has {len(value.shape)} dimensions")
             need(not any(is_static(n) and n == 0 for n in value.shape), "it has an empty tensor")
+            need(not isinstance(value.quantization, Blocks), "only layers take scales by channel")
             value.number = len(self.values)
             self.values.append(value)
         return value.number
@@ -174,13 +223,16 @@ class Builder:
     def _arranged(self, x: Operand, order: Order, alone: bool = False) -> Value:
         if x.data is not None:
             # A value for each use, so that folding into one layer's weights leaves others alone.
-            return constant(x.data.permute(order)).value
+            return x.edited(lambda data: data.permute(order)).value
         if order == x.order:
             return x.value
         moves, made = moves_between(x.order, order), {} if alone else x.value.transposes
         if moves not in made:
             source, perm = self._number(x.value), list(moves)
             made[moves] = self.add(
-                lambda out: nodes.StaticTranspose(len(perm), perm, source, out), order, x.shape
+                lambda out: nodes.StaticTranspose(len(perm), perm, source, out),
+                order,
+                x.shape,
+                x.value,
             ).value
         return made[moves]

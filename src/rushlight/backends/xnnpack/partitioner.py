@@ -10,7 +10,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.backends.partitioning import Constants, constants_of, stages_of
-from rushlight.backends.xnnpack.backend import objection
+from rushlight.backends.xnnpack.backend import fusions_of, objection
+from rushlight.backends.xnnpack.conversions import DEQUANTIZE, INT4, QUANTIZE, name_of
+from rushlight.backends.xnnpack.fusions import Fusion
+from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.errors import InputError
 from rushlight.exir import graphs
@@ -54,28 +57,45 @@ class XnnpackPartitioner(Partitioner):
         self.per_op_mode = per_op_mode
         self._level = logging.WARNING if verbose else logging.DEBUG
 
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        return prepared(exported_program)
+
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[Node], bool]]:
         constants = constants_of(ep)
         whole = [each for each in self._operators if RULES[each].whole]
-        return whole, lambda node: self._objection(node, constants) is None
+        return whole, lambda node: objection(node, constants) is None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         constants, order = constants_of(exported_program), list(exported_program.graph.nodes)
+        found, reasons = fusions_of(exported_program.graph, constants)
+        fusions = {node: fusion for node, fusion in found.items() if self._wants(fusion)}
+        graphs.refuse_nodes(
+            "ExecuTorch can run int4 weights only in XNNPACK, which cannot take these:",
+            (
+                (reasons.get(node, "no delegated linear layer has them to itself"), node)
+                for node in order
+                if name_of(node) == INT4 and node not in fusions
+            ),
+        )
         supported, fixed = set[Node](), set(constants)
         for node in (node for node in order if node.op == "call_function"):
             if fixed.issuperset(node.all_input_nodes):
                 fixed.add(node)
-            if node.target is operator.getitem:
+            if node in fusions:
+                supported.add(node)
+            elif node.target is operator.getitem:
                 supported.update([node] if node.all_input_nodes[0] in supported else [])
             elif reason := self._objection(node, constants):
-                _log.log(self._level, "%s %r stays: %s", node.target, graphs.place(node), reason)
+                why = reasons.get(node, reason)
+                _log.log(self._level, "%s %r stays: %s", node.target, graphs.place(node), why)
             else:
                 supported.add(node)
         groups = (
             _alone(order, supported, fixed) if self.per_op_mode else stages_of(order, supported)
         )
+        groups |= {node: groups[fusion.main] for node, fusion in fusions.items()}
         tags = {}
         for node, number in _worth_a_call(groups, fixed).items():
             node.meta[TAG] = f"xnnpack{number}"
@@ -83,11 +103,18 @@ class XnnpackPartitioner(Partitioner):
         tag_constant_data(exported_program)
         return PartitionResult(exported_program, tags)
 
+    def _wants(self, fusion: Fusion) -> bool:
+        kinds = ConfigPrecisionType
+        precision = kinds.STATIC_QUANT if fusion.result else kinds.DYNAMIC_QUANT
+        return precision in self._precisions and fusion.main.target in self._operators
+
     def _objection(self, node: Node, constants: Constants) -> str | None:
         if node.target in RULES and node.target not in self._operators:
             return "it is not among the configs"
-        if ConfigPrecisionType.FP32 not in self._precisions:
-            return "floats are not among the precisions"
+        converts = node.target in (QUANTIZE, DEQUANTIZE)
+        precision = ConfigPrecisionType.STATIC_QUANT if converts else ConfigPrecisionType.FP32
+        if precision not in self._precisions:
+            return f"{precision.name} is not among the precisions"
         return objection(node, constants)
 
 

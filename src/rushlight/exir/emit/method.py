@@ -20,7 +20,7 @@ from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.config import ExecutorchBackendConfig
 from rushlight.exir.emit import boxed, scalars
 from rushlight.exir.emit.control import CONTROL_FLOW
-from rushlight.exir.emit.out_variants import out_overload, out_variant
+from rushlight.exir.emit.out_variants import name_in_file, out_overload, out_variant
 from rushlight.exir.emit.plan import PlanBuilder, Slot
 from rushlight.exir.emit.storage import Storage, trained_names
 from rushlight.exir.emit.trees import dump_tree
@@ -212,7 +212,7 @@ class MethodEmitter:
             # ExecuTorch's kernel adds to whatever its output held before.
             zeros = [args[1], builder.literal(0), builder.literal(None), result, result]
             builder.call("aten::full_like", "out", zeros)
-        builder.call(declared.name, out_overload(variant or functional), args)
+        builder.call(name_in_file(functional), out_overload(variant or functional), args)
         return result
 
     def _view(self, node: Node) -> Slot:

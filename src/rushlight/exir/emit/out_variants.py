@@ -9,7 +9,13 @@ _TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
 # Files name these libraries' out variants, which PyTorch does not know. Declaring them to it would
 # clash with ExecuTorch's kernels in the same process.
 _QUANTIZED = {"quantized_decomposed", "torchao", "rushlight"}
-_QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out", "stand_in": "out"}
+_QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out"}
+# For the same reason, these stand in for operators that only ExecuTorch declares.
+_STAND_INS = {"rushlight::embedding_4bit": "quantized_decomposed::embedding_4bit"}
+
+
+def name_in_file(operator: OpOverload) -> str:
+    return _STAND_INS.get(operator._schema.name, operator._schema.name)
 
 
 def out_overload(operator: OpOverload) -> str:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from rushlight.formats.schema import Buffer
-from rushlight.formats.tables.declaration import Float32, Int32, Slot, UInt32, UInt64, Width
+from rushlight.formats.tables.declaration import Float32, Int32, Kind, Slot, UInt32, UInt64, Width
 from rushlight.formats.xnnpack.nodes import Operation
 
 EXTERNAL_INPUT, EXTERNAL_OUTPUT = 1, 2
@@ -32,12 +32,18 @@ class Datatype(IntEnum):
     bf16 = 14
 
 
+Scales = Annotated[list[Float32], Slot(0)]
+ScalesStart = Annotated[bytes | memoryview | None, Kind.BLOB, Slot(0)]
+"""The same vector as a view of the file, which tells a reader where it starts. Write None."""
+
+
 @dataclass
 class PerChannel:
-    scale: list[Float32]
+    scale: Scales
     channel_dim: Int32
     scale_buffer_idx: UInt32 = 0  # if not 0, the scales are this constant
     num_scales: UInt32 = 0
+    start: ScalesStart = None
 
 
 @dataclass
@@ -53,11 +59,15 @@ class PerTokenDynamic:
 
 @dataclass
 class PerChannelGroup:
-    scale: list[Float32]
+    scale: Scales
     channel_dim: Int32
     group_size: Int32
     scale_buffer_idx: Annotated[UInt32, Slot(4)] = 0
     num_scales: Annotated[UInt32, Slot(5)] = 0
+    start: ScalesStart = None
+
+
+Parameters: TypeAlias = PerChannel | PerTensor | PerTokenDynamic | PerChannelGroup
 
 
 @dataclass
@@ -74,7 +84,7 @@ class TensorValue:
 @dataclass
 class QuantizedValue:
     tensor_value: TensorValue
-    quant_params: PerChannel | PerTensor | PerTokenDynamic | PerChannelGroup
+    quant_params: Parameters
 
 
 @dataclass
@@ -85,6 +95,10 @@ class Value:
     def tensor(self) -> TensorValue:
         content = self.content
         return content.tensor_value if isinstance(content, QuantizedValue) else content
+
+    @property
+    def parameters(self) -> Parameters | None:
+        return self.content.quant_params if isinstance(self.content, QuantizedValue) else None
 
 
 @dataclass

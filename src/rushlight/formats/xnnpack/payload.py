@@ -14,6 +14,8 @@ from rushlight.formats.xnnpack.graph import (
     EXTERNAL_OUTPUT,
     MOST_DIMENSIONS,
     Graph,
+    PerChannel,
+    PerChannelGroup,
     TensorValue,
 )
 from rushlight.formats.xnnpack.nodes import inputs_of, outputs_of
@@ -67,6 +69,12 @@ class Payload:
             else:
                 key, room = entry.named_key, Span(0, entry.size)
         return Constant(key, self._part(room, 0, size, f"the tensor in constant {index}"))
+
+    def listed_scales(self, parameters: PerChannel | PerChannelGroup, count: int) -> Constant:
+        """Where the float32 scales lie that releases before 0.7 list within the graph."""
+        if len(parameters.scale) != count:
+            raise self._damaged(f"a value has {len(parameters.scale)} scales, but needs {count}")
+        return Constant(None, Span(self._file.span_of(parameters.start or b"").offset, 4 * count))
 
     def _damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self.name} is damaged: {cause}")

@@ -8,10 +8,18 @@ import torch
 
 from rushlight.backends.layout import CHANNELS_LAST, row_major
 from rushlight.backends.partitioning import need
-from rushlight.backends.xnnpack.builder import Builder, Operand, constant, is_static, same_shape
+from rushlight.backends.xnnpack.builder import (
+    Builder,
+    Operand,
+    constant,
+    is_static,
+    regrouped,
+    same_shape,
+)
 from rushlight.backends.xnnpack.rules.pointwise import add, multiply, softmax, sole_producer
 from rushlight.backends.xnnpack.rules.table import aten, rule
 from rushlight.backends.xnnpack.rules.views import pad
+from rushlight.backends.xnnpack.rules.weights import quantized_layer
 from rushlight.formats.xnnpack import nodes
 
 
@@ -25,13 +33,13 @@ def _linear(builder: Builder, x: Operand, weight: Operand, bias: Operand | None 
     need(is_static(*weight.shape), "its weights have a dynamic size")
     fits = bias is None or same_shape(bias.shape, weight.shape[:1])
     transposed = weight.data is None and weight.order != row_major(2)
-    operation = partial(
-        nodes.FullyConnected,
-        builder.id_of(x),
-        builder.id_of(weight, weight.order if transposed else None),
-        builder.id_of(bias if fits else None),
-        flags=nodes.TRANSPOSED * transposed,
-    )
+    own_bias = bias if fits else None
+    if weight.data is not None and weight.value.quantization:
+        ids = quantized_layer(builder, x, weight, own_bias, row_major(x.rank), row_major(2))
+    else:
+        order = weight.order if transposed else None
+        ids = builder.id_of(x), builder.id_of(weight, order), builder.id_of(own_bias)
+    operation = partial(nodes.FullyConnected, *ids, flags=nodes.TRANSPOSED * transposed)
     result = builder.add(operation, row_major(x.rank), (*x.shape[:-1], weight.shape[0]))
     return result if fits else add(builder, result, bias)
 
@@ -108,13 +116,11 @@ def _convolution(
     groups: int,
 ) -> Operand:
     need(x.rank in (3, 4), "it has three spatial dimensions")
-    filters: Any = weight.data
-    offsets: Any = bias and bias.data
-    need(filters is not None and (bias is None or offsets is not None), "its weights vary")
+    need(weight.data is not None and (bias is None or bias.data is not None), "its weights vary")
     shape, line = builder.result.shape, x.rank == 3
     if line:  # a picture of one row
         rows = builder.reshape(x.permuted((0, 2, 1)), (x.shape[0], 1, x.shape[2], x.shape[1]))
-        x, filters = rows.permuted((0, 3, 1, 2)), filters.unsqueeze(2)
+        x, weight = rows.permuted((0, 3, 1, 2)), weight.edited(lambda data: data.unsqueeze(2))
         shape = (*shape[:2], 1, shape[2])
     one, zero = (1, 0) if line else (None, None)
     steps, adjustment = _pair(stride, one), _pair(extra, zero)
@@ -122,20 +128,26 @@ def _convolution(
     kind: Any = nodes.Conv2d
     if transposed:
         kind = nodes.ConvTranspose2d
-        filters = filters.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
-    outputs, inputs, *kernel = filters.shape
+        weight = _by_outputs(weight, groups)
+    outputs, inputs, *kernel = weight.shape
     order = CHANNELS_LAST
     if inputs == 1 and groups > 1 and not transposed:
         kind, order = nodes.DepthwiseConv2d, (1, 2, 3, 0)
+    if weight.value.quantization:
+        need(x.value.quantization or kind is nodes.Conv2d, "its input needs a fixed range")
+        ids = quantized_layer(builder, x, weight, bias, CHANNELS_LAST, order)
+    else:  # A 16-bit convolution takes 32-bit weights too, and a transposed one no others.
+        ids = (
+            builder.id_of(x, CHANNELS_LAST),
+            builder.id_of(weight.edited(torch.Tensor.float), order),
+            builder.id_of(bias and bias.edited(torch.Tensor.float)),
+        )
     operation = partial(
         kind,
         *_sides(_pair(padding, zero)),
         *(*kernel, *steps, *_pair(dilation, one)),
         *(inputs, outputs // groups, groups, *adjustment),
-        builder.id_of(x, CHANNELS_LAST),
-        # A 16-bit convolution takes 32-bit weights too, and a transposed one no others.
-        builder.id_of(constant(filters.float()), order),
-        builder.id_of(None if bias is None else constant(offsets.float())),
+        *ids,
     )
     result = builder.add(operation, CHANNELS_LAST, shape)
     if line:
@@ -144,9 +156,17 @@ def _convolution(
     return result
 
 
+def _by_outputs(weight: Operand, groups: int) -> Operand:
+    """A transposed convolution's weights as [outputs, inputs / groups, height, width]."""
+    if groups == 1:
+        return weight.permuted((1, 0, 2, 3))
+    return regrouped(weight, lambda w: w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1))
+
+
 @rule(aten._native_batch_norm_legit_no_training.default)
 def _batch_norm(builder: Builder, x: Operand, *arguments: Any) -> list[Operand]:
     *given, _, epsilon = arguments
+    need(not x.value.quantization, "XNNPACK has it only for floats")
     need(all(each is None or each.data is not None for each in given), "its statistics vary")
     weight, bias, mean, variance = (each and each.data.double() for each in given)
     scale = (1 if weight is None else weight) / (variance + epsilon).sqrt()
@@ -171,7 +191,7 @@ def _folded(builder: Builder, x: Operand, scale: torch.Tensor, shift: torch.Tens
         if has_bias
         else constant(torch.zeros(len(shift)).to(dtype)).value
     )
-    if filters.data is None or bias.data is None:
+    if filters.data is None or bias.data is None or filters.quantization:
         return False
     last = isinstance(layer, nodes.DepthwiseConv2d)
     factors = scale if last else scale.reshape(-1, *[1] * (filters.data.dim() - 1))

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def binary(kind: Any, builder: Builder, left: Operand, right: Any) -> Operand:
     rank, operands = len(shape), [left, right]
     for position, each in enumerate(operands):
         if each.data is not None and each.rank:
-            operands[position] = constant(each.data[(None,) * (rank - each.rank)])
+            operands[position] = each.edited(itemgetter((None,) * (rank - each.rank)))
     varying = [each for each in operands if each.data is None and each.rank]
     order = row_major(rank)
     if all(each.rank == rank for each in varying):

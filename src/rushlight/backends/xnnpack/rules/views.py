@@ -10,8 +10,8 @@ from rushlight.backends.xnnpack.builder import (
     Builder,
     Operand,
     Size,
-    constant,
     is_static,
+    regrouped,
     same_shape,
 )
 from rushlight.backends.xnnpack.rules.table import aten, rule
@@ -46,7 +46,7 @@ def _part(builder: Builder, x: Operand, dim: int, start: Size, length: Size) -> 
         return x
     need(is_static(start, length), "its bounds vary")
     if x.data is not None:
-        return constant(x.data.narrow(dim, start, length))
+        return regrouped(x, lambda data: data.narrow(dim, start, length))
     offsets = [int(start) if axis == dim else 0 for axis in x.order]
     sizes = [int(shape[axis]) if is_static(shape[axis]) else 0 for axis in x.order]
     operation = partial(nodes.StaticSlice, x.rank, offsets, sizes, builder.id_of(x, x.order))

@@ -3,26 +3,18 @@
 import math
 from collections.abc import Sequence
 
-from rushlight.compiler.artifact import Source
-from rushlight.compiler.dtypes import is_float
 from rushlight.compiler.ir.graph import Tensor
 from rushlight.compiler.lifting.frame import Frame
 from rushlight.compiler.lifting.xnnpack.operations import evaluate
+from rushlight.compiler.lifting.xnnpack.values import Values
 from rushlight.compiler.operators.arithmetic import clamp
 from rushlight.compiler.operators.conditions import Refusal, require
-from rushlight.compiler.operators.views import converted, permute, reshape
+from rushlight.compiler.operators.views import permute, reshape
 from rushlight.formats import schema
 from rushlight.formats.pte import ProgramFile
-from rushlight.formats.scalar_types import ScalarType, byte_size, numpy_dtype
-from rushlight.formats.xnnpack.graph import Datatype, Limits, Node, TensorValue
+from rushlight.formats.xnnpack.graph import Limits, Node, TensorValue
 from rushlight.formats.xnnpack.nodes import inputs_of, outputs_of
 from rushlight.formats.xnnpack.payload import Payload
-
-_FLOATS = {
-    Datatype.fp32: ScalarType.FLOAT,
-    Datatype.fp16: ScalarType.HALF,
-    Datatype.bf16: ScalarType.BFLOAT16,
-}
 
 
 def open_delegate(
@@ -30,19 +22,19 @@ def open_delegate(
 ) -> dict[int, Tensor]:
     """The results of a call, by their numbers among the plan's values."""
     payload = Payload(file, file.delegate_span(delegate), len(args))
-    values = _Values(payload, frame)
+    values = Values(payload, frame)
     for value in payload.inputs:
         number = args[value.external_id]
         order = _memory_order(_declared(frame, number), value)
         values.receive(value, permute(frame.read(number), order))
     for position, node in enumerate(payload.graph.nodes):
         try:
-            values.run(node)
+            _run(node, values)
         except (Refusal, OverflowError) as refusal:
             raise Refusal(f"node {position} ({type(node.operation).__name__}): {refusal}") from None
     numbers = {args[value.external_id]: value for value in payload.outputs}
     return {
-        number: _as_declared(values.read(value.id_out), _declared(frame, number), value)
+        number: _as_declared(values.stored(value.id_out), _declared(frame, number), value)
         for number, value in numbers.items()
     }
 
@@ -73,13 +65,6 @@ def _as_declared(result: Tensor, declared: schema.Tensor, value: TensorValue) ->
     return permute(result, [order.index(dim) for dim in range(result.rank)])
 
 
-def _scalar_type(value: TensorValue) -> ScalarType:
-    if value.datatype not in _FLOATS:
-        kind = "quantized values" if value.datatype.name.startswith("q") else "values"
-        raise Refusal(f"{kind} of type {value.datatype.name} are not supported")
-    return _FLOATS[value.datatype]
-
-
 def _limited(x: Tensor, limits: Limits | None) -> Tensor:
     if limits is None:
         return x
@@ -87,35 +72,8 @@ def _limited(x: Tensor, limits: Limits | None) -> Tensor:
     return clamp(x, None if low == -math.inf else low, None if high == math.inf else high)
 
 
-class _Values:
-    """Operations see only real numbers: how a value is stored matters to `read` and `write`."""
-
-    def __init__(self, payload: Payload, frame: Frame) -> None:
-        self._payload, self._frame = payload, frame
-        self._tensors: dict[int, Tensor] = {}
-
-    def receive(self, value: TensorValue, argument: Tensor) -> None:
-        dtype = numpy_dtype(_scalar_type(value))
-        require(argument.dtype == dtype, f"it takes {dtype}, but is given {argument.dtype}")
-        self._tensors[value.id_out] = argument if argument.rank else reshape(argument, (1,))
-
-    def run(self, node: Node) -> None:
-        operands = [None if n is None else self.read(n) for n in inputs_of(node.operation)]
-        results = evaluate(node.operation, operands)
-        for number, result in zip(outputs_of(node.operation), results, strict=True):
-            self.write(number, _limited(result, node.limits))
-
-    def read(self, number: int) -> Tensor:
-        if number not in self._tensors:
-            self._tensors[number] = self._constant(self._payload.values[number].tensor)
-        return self._tensors[number]
-
-    def write(self, number: int, result: Tensor) -> None:
-        dtype = numpy_dtype(_scalar_type(self._payload.values[number].tensor))
-        # ExecuTorch declares the positions of maxima as floats.
-        self._tensors[number] = converted(result, dtype) if is_float(result.dtype) else result
-
-    def _constant(self, value: TensorValue) -> Tensor:
-        kind, sizes = _scalar_type(value), tuple(value.dims) or (1,)
-        key, span = self._payload.constant(value.constant_buffer_idx, byte_size(kind, sizes))
-        return self._frame.stored(Source(key, *span, int(kind), sizes, tuple(range(len(sizes)))))
+def _run(node: Node, values: Values) -> None:
+    operands = [None if n is None else values.read(n) for n in inputs_of(node.operation)]
+    results = evaluate(node.operation, operands)
+    for number, result in zip(outputs_of(node.operation), results, strict=True):
+        values.write(number, _limited(result, node.limits))
