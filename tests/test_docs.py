@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["python.md", "training.md", "dynamic.md"])
+@pytest.mark.parametrize("page", ["python.md", "training.md", "dynamic.md", "quantization.md"])
 def test_examples_run(page, tmp_path, monkeypatch):
     text = (Path(__file__).parents[1] / "docs" / page).read_text()
     monkeypatch.chdir(tmp_path)

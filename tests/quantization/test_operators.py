@@ -11,6 +11,7 @@ from torchao.quantization import quant_primitives as affine
 import rushlight
 from rushlight.errors import ExecutionError, UnsupportedError
 from rushlight.quantization.int4 import dequantize_int4, quantize_int4
+from rushlight.quantization.int8 import quantize_int8
 
 ops = torch.ops.quantized_decomposed
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
@@ -142,6 +143,18 @@ def test_the_search_for_int4_scales_beats_the_largest_magnitude(signed):
     assert (restored - weight)[3:].norm() < 0.97 * (plain - groups).norm()
     assert not restored[0].any() and (restored[1] - 3).abs().max() < 0.02
     assert signed or (scales > 0).all()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_int8_rounding_errors_cancel_within_each_channel(axis):
+    weight = torch.randn(24, 24, 3, 3)
+    weight[0], weight[1] = 0, -2
+    stored, scales = quantize_int8(weight, axis)
+    errors = weight.movedim(axis, 0).flatten(1) / scales[:, None] - stored.movedim(axis, 0).flatten(
+        1
+    )
+    assert errors.abs().max() < 1 and errors.sum(1).abs().max() < 0.501
+    assert stored.min() == -127 and errors.square().mean() < 0.1
 
 
 def test_too_few_scales_are_refused():

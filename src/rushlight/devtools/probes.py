@@ -70,7 +70,7 @@ def _returning(instructions: Instructions, positions: list[int]) -> schema.Execu
         if isinstance(call, schema.KernelCall) and position in positions:
             (result,) = instructions.split(call)[1]
             outputs[position] = copy = len(values)
-            values.append(schema.EValue(replace(values[result].val, allocation_info=None)))  # type: ignore[call-arg]
+            values.append(schema.EValue(replace(values[result].val, allocation_info=None)))  # type: ignore[arg-type]
             calls.append(schema.KernelCall(len(plan.operators), [result, nothing, copy, copy]))
     return replace(
         plan,

@@ -85,8 +85,10 @@ def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
 
     nodes, labels = graphs.user_inputs(program), input_names(program)
     inputs = [_checked(*each, what) for each in zip(leaves, nodes, labels, strict=True)]
-    keywords_key = pytree.SequenceKey(1)
-    paths = [((keywords_key, pytree.MappingKey(n)), x) for n, x in zip(labels, inputs, strict=True)]
+    keywords_key: Any = pytree.SequenceKey(1)
+    paths: Any = [
+        ((keywords_key, pytree.MappingKey(n)), x) for n, x in zip(labels, inputs, strict=True)
+    ]
     try:
         _check_input_constraints_for_graph(nodes, paths, program.range_constraints)
     except RuntimeError as error:

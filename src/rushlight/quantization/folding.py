@@ -12,7 +12,11 @@ from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIG
 from rushlight.quantization.lifting import add_tensor, is_conversion, tensor_of
 
 aten = torch.ops.aten
-_PRODUCTS = {aten.matmul.default: (0, 1), aten.mm.default: (0, 1), aten.addmm.default: (1, 2)}
+_PRODUCTS: dict[Any, tuple[int, int]] = {
+    aten.matmul.default: (0, 1),
+    aten.mm.default: (0, 1),
+    aten.addmm.default: (1, 2),
+}
 
 
 def batch_norms(module: GraphModule) -> list[Node]:

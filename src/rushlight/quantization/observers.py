@@ -10,11 +10,11 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.observer import MinMaxObserver, ObserverBase
 
 from rushlight.quantization.int4 import quantize_int4
+from rushlight.quantization.int8 import quantize_int8
 from rushlight.quantization.lifting import add_tensor, tensor_of
 
 decomposed = torch.ops.quantized_decomposed
 
-_SMALLEST_SCALE = 1e-12
 _TRIAL_SHARES = np.geomspace(1, 1 / 16, 48)
 
 
@@ -43,7 +43,7 @@ class RangeObserver(MinMaxObserver):
         below = np.maximum(-values - lows[:, None], 0) ** 2 @ counts
         above = np.maximum(values - highs[:, None], 0) ** 2 @ counts
         steps = (lows[:, None] + highs) / (self.quant_max - self.quant_min)
-        errors = counts.sum() * steps**2 / 12 + CLIP * (below[:, None] + above)
+        errors = counts.sum() * steps**2 / 12 + below[:, None] + above
         low, high = np.unravel_index(errors.argmin(), errors.shape)
         limits = torch.tensor([-lows[low], highs[high]], dtype=torch.float32)
         return self._calculate_qparams(*limits)
@@ -52,9 +52,6 @@ class RangeObserver(MinMaxObserver):
     def _trial_limits(values: np.ndarray, greatest: float) -> np.ndarray:
         reach = greatest if np.isfinite(greatest) else values.max(initial=0)
         return max(reach, 0) * _TRIAL_SHARES
-
-
-CLIP = 1.0
 
 
 class Rewriter(ObserverBase):
@@ -97,14 +94,12 @@ class Int8WeightObserver(Rewriter):
 
     def dequantized(self, module: GraphModule, source: Node) -> Node:
         weight = tensor_of(module, source).detach()
-        others = [dim for dim in range(weight.dim()) if dim != self.axis]
-        scales = (weight.abs().amax(others, keepdim=True) / 127).clamp_(min=_SMALLEST_SCALE)
-        stored = (weight / scales).round_().to(torch.int8).contiguous()
+        stored, scales = quantize_int8(weight, self.axis)
         return module.graph.call_function(
             decomposed.dequantize_per_channel.default,
             (
                 add_tensor(module, f"{source.name}_int8", stored),
-                add_tensor(module, f"{source.name}_scales", scales.flatten()),
+                add_tensor(module, f"{source.name}_scales", scales),
                 *(None, self.axis, -127, 127, torch.int8),
             ),
         )

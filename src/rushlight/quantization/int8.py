@@ -1,0 +1,31 @@
+"""Eight-bit weights, with a scale for each output channel."""
+
+import torch
+
+_SMALLEST_SCALE = 1e-12
+
+
+def quantize_int8(weight: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Values from -127 to 127, and their scales.
+
+    Neighbouring pixels are alike and activations are mostly positive, so errors of one sign add
+    up in a layer's result. Those in each window, and then in each channel, are made to cancel.
+    """
+    channels = weight.movedim(axis, 0).contiguous()
+    rows = channels.flatten(1)
+    scales = (rows.abs().amax(1, keepdim=True) / 127).clamp_(min=_SMALLEST_SCALE)
+    exact = (rows / scales).clamp_(-127, 127)
+    steps = exact.round()
+    for span in sorted({channels[0, 0].numel(), rows.shape[1]} - {1}):
+        _balance(steps.view(-1, span), exact.view(-1, span))
+    stored = steps.to(torch.int8).view_as(channels).movedim(0, axis)
+    return stored.contiguous(), scales.flatten()
+
+
+def _balance(steps: torch.Tensor, exact: torch.Tensor) -> None:
+    """Round the closest calls the other way, until each row's errors sum to half a step or less."""
+    errors = exact - steps
+    shortfall = errors.sum(1, keepdim=True).round_()
+    direction, count = shortfall.sign(), shortfall.abs()
+    closest = errors.mul_(direction).topk(int(count.max())).indices
+    steps.scatter_add_(1, closest, direction * (torch.arange(closest.shape[1]) < count))
