@@ -208,3 +208,15 @@ def test_fractional_pooling_with_given_samples():
         )
 
     check(each, torch.randn(2, 3, 7, 9, 11), torch.rand(2, 3, 3))
+
+
+def test_convolutions_read_through_borders_and_upsampling():
+    def each(x, weight):
+        sources = (
+            *(F.pad(x, (1, 2, 2, 1), mode) for mode in ("reflect", "replicate", "circular")),
+            *(F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")),
+        )
+        depthwise = weight[:, :1]
+        return [(F.conv2d(y, weight), F.conv2d(y, depthwise, groups=20)) for y in sources]
+
+    check(each, torch.randn(2, 20, 7, 9), torch.randn(20, 20, 3, 3))

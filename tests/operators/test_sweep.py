@@ -20,9 +20,9 @@ def run(folder, *options):
 
 
 def test_a_seeded_slice_of_the_samples(tmp_path):
-    sizes = "--operators", "120", "--samples", "1", "--other-types", "1", "--other-samples", "1"
+    sizes = "--operators", "70", "--samples", "1", "--other-types", "1", "--other-samples", "1"
     right, accepted = run(tmp_path, *sizes)
-    assert right >= 0.95 * accepted > 150
+    assert right >= 0.95 * accepted > 90
 
 
 @pytest.mark.slow

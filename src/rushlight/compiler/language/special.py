@@ -180,8 +180,8 @@ def incomplete_gamma(a: Value, x: Value) -> tuple[Value, Value]:
     )[0]
     upper = where(x.eq(math.inf) | a.eq(0), 0, front * fraction)
     lower = where(x.eq(0) | a.eq(math.inf), 0, lower)
-    near = near & a.ne(0)
-    invalid = ~((a >= 0) & (x >= 0)) | (a.eq(x) & (a.eq(0) | a.eq(math.inf)))
+    near = (near | x.eq(0) | a.eq(math.inf)) & a.ne(0)
+    invalid = (a < 0) | (x < 0) | (a.eq(0) & ~(x > 0)) | (a.eq(math.inf) & x.eq(math.inf))
     return (
         where(invalid, math.nan, where(near, lower, 1 - upper)),
         where(invalid, math.nan, where(near, 1 - lower, upper)),
