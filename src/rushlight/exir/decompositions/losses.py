@@ -11,7 +11,8 @@ from rushlight.exir.decompositions.table import decomposes, widened
 
 
 def _linear_cross_entropy(*operands: Any, **options: Any) -> Tensor:
-    x, matrix, target, bias, weight = (each if each is None else widened(each) for each in operands)
+    x, matrix, target = map(widened, operands[:3])
+    bias, weight = (each if each is None else widened(each) for each in operands[3:])
     logits = functional.linear(x, matrix, bias)
     return functional.cross_entropy(logits, target, weight, **options).to(operands[0].dtype)
 
