@@ -87,7 +87,7 @@ def assert_runs(program, model, *calls, agreement=STEP, noise=0.04):
 
 
 def integer_products(method):
-    return sum(kernel.startswith("int8_product") for kernel in method.kernels)
+    return sum(kernel.startswith(("int8_product", "int4_product")) for kernel in method.kernels)
 
 
 def after_convolution(function):
@@ -238,7 +238,7 @@ def test_floats_and_portable_operators_between_layers():
 
 def language_model():
     def forward(self, ids):
-        x = self.table(ids)
+        x = self.untied(ids) + self.table(ids)
         mixed = self.first(x).erf()
         return [mixed, self.second(x) * self.first(mixed).erf(), self.head(x)]
 
@@ -247,6 +247,7 @@ def language_model():
     model = Lambda(
         forward, table=table, head=head, first=nn.Linear(64, 64), second=nn.Linear(64, 64)
     )
+    model.untied = nn.Embedding(50, 64)
     model.cases = ["first", "shared input and weights", "tied"]
     return model.eval(), (torch.randint(50, (2, 6), dtype=torch.int32),)
 

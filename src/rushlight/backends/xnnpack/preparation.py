@@ -39,14 +39,14 @@ def prepared(program: ExportedProgram) -> ExportedProgram:
     if not any(map(dequantizes, program.graph.nodes)):
         return program
     program = graphs.copy_program(program)
+    weights = [node for node in graphs.stored_tensors(program) if any(map(dequantizes, node.users))]
     for node in list(filter(dequantizes, program.graph.nodes)):
-        sources = node.all_input_nodes
         if name_of(node) == INT4:
             _look_up_packed_rows(program, node)
         _copy_for_each_reader(node)
-        for unread in (source for source in sources if not source.users):
-            if unread in graphs.stored_tensors(program):
-                program.graph.erase_node(unread)
+    for node in weights:
+        if not node.users:
+            program.graph.erase_node(node)
     return graphs.with_graph_module(program, program.graph_module)
 
 
