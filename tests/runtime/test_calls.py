@@ -191,3 +191,44 @@ def test_a_model_outlives_its_file(wide, tmp_path):
     model = rushlight.load(path)
     os.truncate(path, 0)
     assert_matches(model(x), expected)
+
+
+def test_containers_go_by_keyword_and_a_missing_method_is_named():
+    class Nested(nn.Module):
+        def forward(self, pair, table):
+            return pair[0] - pair[1] * table["k"]
+
+    a, b, c = torch.randn(3, 2).clone().unbind()
+    model = check(Nested(), [a.clone(), b.clone()], {"k": c.clone()})
+    assert_matches(model(table={"k": c}, pair=[a, b]), a - b * c)
+    with pytest.raises(InputError, match=r"no method 'encode'.*'forward'"):
+        model.methods["encode"]
+
+
+def test_an_input_that_is_changed_cannot_also_be_another_input():
+    model, x = check(lambda a, b: a.add_(1) + b, torch.ones(2), torch.ones(2)), torch.ones(4)
+    with pytest.raises(InputError, match="cannot share memory"):
+        model(x[:2], x[1:3])
+    assert model(x[::2], x[1::2]).tolist() == [3, 3]
+
+
+def test_a_huge_bound_costs_only_what_a_call_uses():
+    rows = {0: Dim("rows", max=2**31 - 1)}
+    check(
+        lambda x: x.sin() @ x[:2].T + 1,
+        torch.ones(3, 8),
+        dynamic=[{0: Dim.DYNAMIC(min=3, max=2**31 - 1)}],
+    )
+    check(lambda x: x + 1, torch.ones(3, 8), dynamic=[rows], also=[(torch.ones(5, 8),)])
+
+
+def test_a_branch_that_is_not_taken_cannot_fail():
+    table, index = torch.ones(3), torch.tensor([0, 7])
+
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x + table[index], (x,))
+
+    model = rushlight.load(exported(branch, torch.ones(2)))
+    assert model(torch.ones(2)).tolist() == [2, 2]
+    with pytest.raises(ExecutionError, match="index 7 is out of range"):
+        model(-torch.ones(2))

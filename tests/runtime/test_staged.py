@@ -42,6 +42,7 @@ def test_a_program_describes_its_methods_and_executes_flat_lists(counter):
     assert (meta.name(), meta.num_inputs(), meta.num_outputs()) == ("forward", 1, 2)
     tensor = meta.output_tensor_meta(1)
     assert (tensor.sizes(), tensor.dtype(), tensor.nbytes()) == ((3,), schema.ScalarType.FLOAT, 12)
+    assert program.load_method("forward").metadata.num_outputs() == 2
     results = program.load_method("forward").execute([ONES])
     assert [each.tolist() for each in results] == [[12, 0, 8], [2, 2, 2]]
     for ask in (program.load_method, program.metadata):
@@ -98,6 +99,12 @@ def test_external_weights_are_found_by_stem_or_alone_in_the_folder(tmp_path):
         rushlight.load(tmp_path / "a.pte")
     with pytest.raises(FormatError, match=r"b\.ptd and .*c\.ptd hold different values"):
         rushlight.load(tmp_path / "a.pte", data=[tmp_path / "b.ptd", tmp_path / "c.ptd"])
+    (tmp_path / "c.ptd").rename(tmp_path / "c")
+    with pytest.raises(FileError, match=r"no .*a\.ptd, and b\.ptd may be only for b\.pte"):
+        rushlight.load(tmp_path / "a.pte")
+    (tmp_path / "c").rename(tmp_path / "c.ptd")
+    with pytest.raises(InputError, match="holds its own weights"):
+        rushlight.load(exported(nn.Linear(3, 4), torch.ones(3)), data=tmp_path / "c.ptd")
     (tmp_path / "b.ptd").unlink()
     assert_matches(rushlight.load(tmp_path / "a.pte")(ONES), expected)
     as_bytes = [(tmp_path / name).read_bytes() for name in ("a.pte", "c.ptd")]
@@ -134,11 +141,13 @@ def test_a_custom_operator_runs_between_compiled_regions(monkeypatch):
     program = exported(lambda x: repeat(x.sin(), 2) + 1, torch.ones(3), dynamic=[{0: size}])
     with pytest.raises(UnsupportedError, match=r"register_operator\('staged_test::repeat'"):
         rushlight.load(program)
-    behaviours = [np.tile, lambda x, n: 1 / 0, lambda x, n: x.astype("f8"), np.tile]
+    behaviours = [np.tile, lambda x, n: 1 / 0, lambda x, n: x.astype("f8")]
+    behaviours += [lambda x, n: None, lambda x, n: model(x), lambda x, n: model.reset(), np.tile]
     runtime.register_operator("staged_test::repeat", lambda *a: behaviours.pop(0)(*a))
     model, x = rushlight.load(program), torch.randn(7)
     assert_matches(model(x), x.sin().repeat(2) + 1)
-    for message in ("staged_test::repeat.*division by zero", r"is float64\[7\], but the program"):
+    messages = ["staged_test::repeat.*division by zero", r"is float64\[7\], but the program"]
+    for message in [*messages, "must be an array", *["the model that is calling it"] * 2]:
         with pytest.raises(ExecutionError, match=message):
             model(x)
     assert_matches(model(x[:2]), x[:2].sin().repeat(2) + 1)

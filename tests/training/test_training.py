@@ -104,6 +104,8 @@ def test_steps_match_torch_and_everything_is_saved(small, kind, options, tmp_pat
     assert_matches(module.named_parameters(), trained, 1e-4)
     assert_matches(module.named_gradients(), [each.grad for each in trained.values()], 1e-4)
     module.save(tmp_path / "trained.ptd")
+    resumed = training.load(program, data=tmp_path / "trained.ptd")
+    assert resumed.forward_backward(*batch) == module.forward_backward(*batch)
     untrained = rushlight.export(copy.deepcopy(small[0]).eval(), batch[:1])
     untrained.save(tmp_path / "model.pte", external_weights=True)
     model = rushlight.load(tmp_path / "model.pte", data=tmp_path / "trained.ptd")

@@ -1,5 +1,6 @@
 """From whatever a caller passes to the row-major arrays that generated code takes, and back."""
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +30,9 @@ class Parameters:
         first = 0
         keys = [None] * len(positional.children) + list(named.keys)
         for tree, key in zip(positional.children + named.children, keys, strict=False):
-            name = key or (ports[first].name if tree is LEAF else f"argument {len(self._trees)}")
+            # A port's name is the parameter's, followed by the path into any container.
+            name = key or (re.split(r"[\[.]", ports[first].name)[0] if tree.leaves else "")
+            name = f"argument {len(self._trees)}" if not name or name in self._trees else name
             self._trees[name] = tree
             if tree is LEAF and ports[first].dtype is None:
                 self._fixed[name] = ports[first].value
@@ -89,6 +92,8 @@ def _from_number(port: Port, number: float, dtype: np.dtype) -> np.ndarray:
         limits = np.iinfo(dtype)
         if isinstance(number, float) or not limits.min <= number <= limits.max:
             raise InputError(f"input {port.name!r} must be {dtype}, but is {number!r}")
+    if isinstance(number, int) and abs(number) > sys.float_info.max:
+        raise InputError(f"input {port.name!r} is too large for {dtype}")
     return np.array(number, dtype)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rushlight.compiler.artifact import Callback, Port
 from rushlight.errors import ExecutionError, InputError, UnsupportedError
-from rushlight.formats.arrays import borrow_array
+from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
 
 
@@ -41,7 +41,7 @@ def register_operator(name: str, function: Callable[..., Any]) -> None:
 
     `function` takes the operator's arguments, tensors as arrays, and returns an array or a list.
     """
-    if "::" not in name or not callable(function):
+    if not isinstance(name, str) or "::" not in name or not callable(function):
         raise InputError(f"an operator needs a name like 'mine::op' and a function, not {name!r}")
     _operators[name] = function
 
@@ -108,6 +108,8 @@ class Dispatcher:
             if len(results) != len(callback.results):
                 raise ValueError(f"it gave {len(results)} results, not {len(callback.results)}")
             for port, result in zip(callback.results, results, strict=True):
+                if not is_array(result) and not isinstance(result, np.generic):
+                    raise ValueError(f"{port.name} must be an array, not {type(result).__name__}")
                 self._receive(port, borrow_array(result))
         except BaseException as error:
             self.raised = error

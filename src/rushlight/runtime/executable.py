@@ -13,6 +13,8 @@ from rushlight.errors import Error, ExecutionError, InputError
 from rushlight.runtime.native import Library, address_of, allocate
 from rushlight.runtime.threads import POOL, support_library
 
+REENTERED = "a delegate or custom operator cannot use the model that is calling it"
+
 
 class Executable:
     def __init__(
@@ -34,8 +36,9 @@ class Executable:
             if call.payload
         }
         self.library = Library(artifact.objects, [e.symbol for e in (artifact.prepare, *entries)])
-        self.turn = threading.Lock()
+        self.turn = threading.RLock()
         """The methods share the arena and may share state, so their calls take turns."""
+        self.is_running = False
         self._weights = allocate(artifact.weight_bytes, "the weights")
         self._workspace = self._new_workspace(entries)
         POOL.grow(threads)
@@ -88,7 +91,7 @@ _loaded: "weakref.WeakSet[Executable]" = weakref.WeakSet()
 def _after_fork() -> None:
     # A thread that held a turn does not exist in the child.
     for executable in _loaded:
-        executable.turn = threading.Lock()
+        executable.turn, executable.is_running = threading.RLock(), False
 
 
 os.register_at_fork(after_in_child=_after_fork)

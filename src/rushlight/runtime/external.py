@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 FileSource: TypeAlias = FilePath | bytes | bytearray | memoryview
 DataSources: TypeAlias = FileSource | Sequence[FileSource] | None
-_SINGLE = (str, os.PathLike, bytes, bytearray, memoryview)
 
 
 def open_source(source: FileSource, unnamed: str) -> tuple[memoryview, str]:
@@ -33,9 +32,14 @@ class ExternalData:
     def __init__(self, program: FileSource, program_name: str, sources: DataSources) -> None:
         self._beside = Path(program).absolute() if isinstance(program, str | os.PathLike) else None
         self._program_name = program_name
-        self._sources = [sources] if isinstance(sources, _SINGLE) else sources
+        self._sources = sources if isinstance(sources, list | tuple | None) else [sources]
+        self.is_used = False
+
+    def is_named(self) -> bool:
+        return bool(self._sources)
 
     def tensor_bytes(self, key: str, layout: TensorLayout) -> memoryview:
+        self.is_used = True
         try:
             files = self._files
         except (FileError, FormatError) as error:
@@ -66,5 +70,9 @@ class ExternalData:
         found = [namesake] if namesake.exists() else sorted(namesake.parent.glob("*.ptd"))
         if len(found) != 1:
             others = f", and it could be in any of {', '.join(p.name for p in found)}" * bool(found)
-            raise FileError(f"there is no {namesake}{others}; name its .ptd file with `data`")
-        return found[0]
+        elif found != [namesake] and (owner := found[0].with_suffix(".pte")).exists():
+            # Another model's weights may have the same names and shapes.
+            others = f", and {found[0].name} may be only for {owner.name}"
+        else:
+            return found[0]
+        raise FileError(f"there is no {namesake}{others}; name its .ptd file with `data`")

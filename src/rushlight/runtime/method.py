@@ -1,8 +1,9 @@
 """One callable method of a loaded program."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.arguments import Parameters, any_from_torch, as_array, check_fixed, to_torch
 from rushlight.runtime.callbacks import Dispatcher, current_shape, resolve
-from rushlight.runtime.executable import Executable, failure
-from rushlight.runtime.native import address_of
+from rushlight.runtime.executable import REENTERED, Executable, failure
+from rushlight.runtime.native import address_of, allocate
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import POOL, support_library
 from rushlight.runtime.trees import LEAF, Tree, parse_tree
@@ -68,7 +69,7 @@ class Method:
 
         self._results = [*signature.outputs, *(port for _, port in signature.mutations)]
         computed = [port for port in self._results if port.dtype is not None]
-        self._blanks = [(port.shape, dtype_named(port.dtype or "")) for port in computed]
+        self._blanks = [_blank_maker(port) for port in computed]
         self._results_are_final = all(_is_plain_array(port) for port in self._results)
         arrays = [port for port in signature.inputs if port.dtype is not None]
         self._native = _bridge(executable.library.address(entry.symbol), context, arrays + computed)
@@ -111,7 +112,7 @@ class Method:
                 check_fixed(port, value)
             else:
                 arrays.append(as_array(port, value))
-        changed = [_writable(ports[position], inputs[position]) for position, _ in mutations]
+        changed = [_writable(ports, inputs, position) for position, _ in mutations]
         results = self._run(arrays)
         assert results is not None
         count = len(self.signature.outputs)
@@ -124,9 +125,15 @@ class Method:
         executable = self._executable
         if POOL.size < executable.threads:  # after a fork
             POOL.grow(executable.threads)
-        results = [np.empty(shape, dtype) for shape, dtype in self._blanks]
+        results = [make() for make in self._blanks]
         with executable.turn:
-            status = self._native(*arrays, *results)
+            if executable.is_running:
+                raise ExecutionError(REENTERED)
+            executable.is_running = True
+            try:
+                status = self._native(*arrays, *results)
+            finally:
+                executable.is_running = False
             if status == 0:
                 return results if self._results_are_final else self._finished(results)
             if status != MISMATCH:
@@ -139,8 +146,9 @@ class Method:
             result = port.value if port.dtype is None else next(computed)
             if port.scalar:
                 result = result.item()
-            elif any(port.size_slots):  # it was allocated at its bounds, and filled densely
-                result.resize(current_shape(port, self._context), refcheck=False)
+            elif any(port.size_slots):
+                shape = current_shape(port, self._context)
+                result = result.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
             results.append(result)
         return results
 
@@ -153,12 +161,26 @@ class Method:
         return error if raised is None or isinstance(raised, Exception) else raised
 
 
+def _blank_maker(port: Port) -> Callable[[], np.ndarray]:
+    """A result whose size varies is written, densely, to one buffer with room for its bounds."""
+    dtype = dtype_named(port.dtype or "")
+    if not any(port.size_slots):
+        return partial(np.empty, port.shape, dtype)
+    purpose = f"{port.name} at its greatest, {list(port.shape)}; export with lower maxima"
+    room = allocate(math.prod(port.shape) * dtype.itemsize, purpose).view(dtype).reshape(port.shape)
+    return lambda: room
+
+
 def _is_plain_array(port: Port) -> bool:
     return port.dtype is not None and not port.scalar and not any(port.size_slots)
 
 
-def _writable(port: Port, value: Any) -> np.ndarray:
+def _writable(ports: Sequence[Port], inputs: Sequence[Any], position: int) -> np.ndarray:
+    value, refusal = inputs[position], f"the model changes input {ports[position].name!r} in place"
     array = borrow_array(value) if is_array(value) else np.array(value)
     if not array.flags.writeable:
-        raise InputError(f"the model changes input {port.name!r} in place, but it is read-only")
+        raise InputError(f"{refusal}, but it is read-only")
+    for number, other in enumerate(inputs):
+        if number != position and is_array(other) and np.shares_memory(array, borrow_array(other)):
+            raise InputError(f"{refusal}, so it cannot share memory with {ports[number].name!r}")
     return array

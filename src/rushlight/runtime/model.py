@@ -4,7 +4,17 @@ from typing import Any
 
 from rushlight.errors import InputError
 from rushlight.runtime.external import DataSources, FileSource
+from rushlight.runtime.method import Method
 from rushlight.runtime.program import Program
+
+
+class _NoSuchMethod(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+class _Methods(dict[str, Method]):
+    def __missing__(self, name: str) -> Method:
+        raise _NoSuchMethod(f"there is no method {name!r}; `methods` has {list(self)}")
 
 
 class Model:
@@ -12,18 +22,20 @@ class Model:
 
     def __init__(self, program: Program) -> None:
         artifact = program.executable.artifact
-        self.methods = {name: program.load_method(name) for name in artifact.methods}
+        if program.external.is_named() and not program.external.is_used:
+            raise InputError(
+                f"{program.name} holds its own weights, so `data` would be ignored; "
+                "save it with external_weights=True"
+            )
+        self._state = program.state
+        self.methods = _Methods(
+            {name: Method(program.executable, name, self._state) for name in artifact.methods}
+        )
         self.properties: dict[str, Any] = artifact.properties
         self.threads, self.target = program.threads, program.target.name
-        self._state = program.state
-        self._forward = self.methods["forward"].__call__ if "forward" in self.methods else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._forward is None:
-            raise InputError(
-                f"there is no method 'forward'; call one of .methods: {[*self.methods]}"
-            )
-        return self._forward(*args, **kwargs)
+        return self.methods["forward"].__call__(*args, **kwargs)
 
     def reset(self) -> None:
         """Put all state back to its initial values."""

@@ -1,6 +1,8 @@
 """Object code linked into this process, and memory for it to work on."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Callable, Iterable
 
 import llvmlite.binding as llvm
@@ -8,6 +10,9 @@ import numpy as np
 
 from rushlight.compiler.artifact import ALIGNMENT
 from rushlight.errors import ExecutionError
+
+_LARGE = 4 << 30
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class Library:
@@ -37,8 +42,10 @@ class Library:
 def allocate(size: int, purpose: str) -> np.ndarray:
     """Aligned zero bytes, which cost nothing until they are touched."""
     try:
+        if size > _LARGE:  # an upper bound that calls may never reach, so promise no memory for it
+            return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
         block = np.zeros(size + ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
+    except (MemoryError, OSError, OverflowError, ValueError):
         raise ExecutionError(f"cannot allocate {size:,} bytes for {purpose}") from None
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 

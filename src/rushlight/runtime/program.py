@@ -4,11 +4,11 @@ import os
 import sys
 from enum import Enum
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from rushlight.compiler.artifact import Artifact, Source
 from rushlight.compiler.target import host_target
-from rushlight.errors import InputError
+from rushlight.errors import InputError, UnsupportedError
 from rushlight.formats.layout import TensorLayout
 from rushlight.formats.scalar_types import ScalarType
 from rushlight.runtime.cache import cached
@@ -16,6 +16,7 @@ from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources, ExternalData, FileSource, open_source
 from rushlight.runtime.memory import MemoryManager
 from rushlight.runtime.method import Method
+from rushlight.runtime.method_meta import MethodMeta
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import thread_count
 
@@ -31,66 +32,12 @@ class Verification(Enum):
     InternalConsistency = 1
 
 
-class TensorInfo(NamedTuple):
-    layout: TensorLayout
-    planned: bool
-
-    def sizes(self) -> tuple[int, ...]:
-        return tuple(self.layout.sizes)
-
-    def dtype(self) -> ScalarType:
-        return self.layout.scalar_type
-
-    def nbytes(self) -> int:
-        return self.layout.nbytes
-
-    def is_memory_planned(self) -> bool:
-        return self.planned
-
-
-class MethodMeta:
-    """What the file declares about a method. Sizes are upper bounds."""
-
-    def __init__(self, plan: "schema.ExecutionPlan") -> None:
-        self._plan = plan
-
-    def name(self) -> str:
-        return self._plan.name
-
-    def num_inputs(self) -> int:
-        return len(self._plan.inputs)
-
-    def num_outputs(self) -> int:
-        return len(self._plan.outputs)
-
-    def input_tensor_meta(self, index: int) -> TensorInfo:
-        return self._tensor(self._plan.inputs, index, "input")
-
-    def output_tensor_meta(self, index: int) -> TensorInfo:
-        return self._tensor(self._plan.outputs, index, "output")
-
-    def num_memory_planned_buffers(self) -> int:
-        return len(self.memory_planned_buffer_sizes())
-
-    def memory_planned_buffer_size(self, index: int) -> int:
-        return self._item(self.memory_planned_buffer_sizes(), index, "arena")
-
-    def memory_planned_buffer_sizes(self) -> list[int]:
-        """As `MemoryManager` takes them."""
-        return self._plan.non_const_buffer_sizes[1:]
-
-    def _item(self, items: list[int], index: int, what: str) -> int:
-        if not 0 <= index < len(items):
-            raise InputError(f"{self.name()} has no {what} {index}; it has {len(items)}")
-        return items[index]
-
-    def _tensor(self, numbers: list[int], index: int, what: str) -> TensorInfo:
-        from rushlight.formats import schema
-
-        value = self._plan.values[self._item(numbers, index, what)].val
-        if not isinstance(value, schema.Tensor):
-            raise InputError(f"{what} {index} of {self.name()} is not a tensor")
-        return TensorInfo(value.tensor_layout, value.allocation_info is not None)
+class StagedMethod(Method):
+    def __init__(
+        self, executable: Executable, name: str, state: StateStore, metadata: MethodMeta
+    ) -> None:
+        super().__init__(executable, name, state)
+        self.metadata = metadata
 
 
 class Program:
@@ -105,8 +52,8 @@ class Program:
     ) -> None:
         self.threads, self.target = thread_count(threads), host_target(target)
         self._bytes, self.name = open_source(source, "the program")
-        self._external = ExternalData(source, self.name, data)
-        self._methods: dict[str, Method] = {}
+        self.external = ExternalData(source, self.name, data)
+        self._methods: dict[str, StagedMethod] = {}
 
     @cached_property
     def file(self) -> "ProgramFile":
@@ -129,20 +76,22 @@ class Program:
     def tensor_bytes(self, tensor: "DeclaredTensor") -> memoryview | None:
         """The stored bytes of a constant or of an initial state, if there are any."""
         if tensor.external_key is not None:
-            return self._external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
+            return self.external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
         span = self.file.tensor_span(tensor)
         return None if span is None else span.of(self._bytes)
 
-    def load_method(self, name: str, memory: MemoryManager | None = None) -> Method:
+    def load_method(self, name: str, memory: MemoryManager | None = None) -> StagedMethod:
         """With `memory`, the method's state lies there, and starts afresh."""
         if name not in self.executable.artifact.methods:
             names = list(self.executable.artifact.methods)
             raise InputError(f"{self.name} has no method {name!r}; it has {names}")
-        if memory is not None:
-            return Method(self.executable, name, StateStore(self.executable, memory))
-        if name not in self._methods:
-            self._methods[name] = Method(self.executable, name, self.state)
-        return self._methods[name]
+        if not isinstance(memory, MemoryManager | None):
+            raise InputError(f"memory must be a MemoryManager, not {type(memory).__name__}")
+        if memory is None and name in self._methods:
+            return self._methods[name]
+        state = self.state if memory is None else StateStore(self.executable, memory)
+        method = StagedMethod(self.executable, name, state, self.metadata(name))
+        return self._methods.setdefault(name, method) if memory is None else method
 
     @cached_property
     def state(self) -> StateStore:
@@ -172,7 +121,7 @@ class Program:
         if source.key is None:
             return self._bytes[source.offset : source.offset + source.size]
         layout = TensorLayout(ScalarType(source.scalar_type), [*source.sizes], [*source.dim_order])
-        return self._external.tensor_bytes(source.key, layout)
+        return self.external.tensor_bytes(source.key, layout)
 
 
 class Runtime:
@@ -188,10 +137,14 @@ class Runtime:
         verification: Verification = Verification.InternalConsistency,
         data_path: DataSources = None,
         threads: int | None = None,
+        enable_etdump: bool = False,
+        debug_buffer_size: int = 0,
     ) -> Program:
         """`source` is a path, bytes, or an open binary file."""
+        if enable_etdump or debug_buffer_size:
+            raise UnsupportedError("Rushlight writes no ETDump; `rushlight compare` shows layers")
         program = Program(source.read() if hasattr(source, "read") else source, data_path, threads)
         file = program.file
-        if verification is Verification.InternalConsistency:
+        if verification not in (Verification.Minimal, Verification.Minimal.value):
             file.verify()
         return program

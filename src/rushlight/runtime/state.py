@@ -3,8 +3,8 @@
 import numpy as np
 
 from rushlight.compiler.artifact import State
-from rushlight.errors import InputError
-from rushlight.runtime.executable import Executable
+from rushlight.errors import ExecutionError, InputError
+from rushlight.runtime.executable import REENTERED, Executable
 from rushlight.runtime.memory import MemoryManager
 from rushlight.runtime.native import address_of, allocate
 
@@ -47,5 +47,7 @@ class StateStore:
 
     def reset(self) -> None:
         with self._executable.turn:
+            if self._executable.is_running:
+                raise ExecutionError(REENTERED)
             for state, storage in self._held.values():
                 self._fill(state, storage, untouched=False)

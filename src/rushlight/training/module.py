@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from rushlight.errors import ExecutionError, FormatError
-from rushlight.formats import FlatTensorSerializer, NamedDataStore, schema
+from rushlight.formats import FlatTensorSerializer, NamedDataStore, TensorLayout, schema
 from rushlight.formats.arrays import borrow_array
 from rushlight.formats.files import FilePath, write_atomically
 from rushlight.formats.named_data import DataPayload
-from rushlight.runtime import Program, Tensor
+from rushlight.runtime import Program, Tensor, TensorShapeDynamism
 from rushlight.runtime.external import DataSources, FileSource
 
 
@@ -41,10 +41,24 @@ class TrainingModule:
             self._parameters[name] = live
         # Frozen weights and running statistics are saved too, since inference needs them.
         self._tensors = dict(self._parameters)
+        self._frozen: set[str] = set()
         for value in values:
             if isinstance(value, schema.Tensor) and value.extra_tensor_info:
                 self._keep(program, value.extra_tensor_info.fully_qualified_name, value)
         self._gradients: dict[str, np.ndarray] | None = None
+        if program.external.is_named() and not program.external.is_used:
+            self._resume(program)
+
+    def _resume(self, program: Program) -> None:
+        """Start from the weights in a `.ptd`, in place of those that the program holds."""
+        for name, array in self._tensors.items():
+            layout = TensorLayout.from_tensor(array)
+            stored = np.frombuffer(program.external.tensor_bytes(name, layout), np.uint8)
+            saved = Tensor(layout, stored, TensorShapeDynamism.STATIC).numpy()
+            if name not in self._frozen:
+                array[...] = saved
+            elif array.tobytes() != saved.tobytes():
+                raise FormatError(f"{name!r} is frozen in {program.name}, but differs in its data")
 
     def _live(self, declared: schema.KernelTypes) -> np.ndarray | None:
         if not isinstance(declared, schema.Tensor) or declared.allocation_info is None:
@@ -60,6 +74,7 @@ class TrainingModule:
             self._tensors[name] = live
         elif (stored := program.tensor_bytes(declared)) is not None:
             self._tensors[name] = _as_array(declared, np.frombuffer(stored, np.uint8).copy())
+            self._frozen.add(name)
 
     def forward_backward(self, *inputs: Any, **named: Any) -> Any:
         """What the module returned, the loss first. The gradients replace the last call's."""

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from rushlight.compiler.dtypes import INT8, UINT8
-from rushlight.compiler.ir.expression import Load
+from rushlight.compiler.ir.expression import Check, Load, Lookup
 from rushlight.compiler.ir.graph import (
     Assembly,
     Formula,
     Given,
+    Jump,
     Method,
     Routine,
     Stored,
@@ -18,7 +19,7 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import Symbol
-from rushlight.compiler.ir.term import Term, free, rewrite
+from rushlight.compiler.ir.term import Term, free, rewrite, walk
 
 # Folding keeps a result that is about the size of its operands, or else a table, such as sines
 # of positions, up to this size. Masks and broadcasts are inlined, and never reach a buffer.
@@ -45,9 +46,20 @@ def _is_constant(tensor: Tensor) -> bool:
     return tensor.most_bytes <= max(2 * operand_bytes, 0 if is_quantized else _TABLE_BYTES)
 
 
+def _may_fail(tensor: Tensor) -> bool:
+    match tensor.definition:
+        case (Formula() as formula) | Update(formula=formula):
+            return any(
+                isinstance(each, Lookup | Check) for each in walk(formula.body, *formula.index)
+            )
+    return False
+
+
 def find_constants(method: Method) -> None:
+    branches = any(isinstance(step, Jump) for step in method.steps)
     for tensor in method.tensors:
-        tensor.constant = _is_constant(tensor)
+        # At load, a check would run even for a branch that no call takes.
+        tensor.constant = _is_constant(tensor) and not (branches and _may_fail(tensor))
     # What lies within another tensor, or outside the method, is computed when that is.
     for step in method.steps:
         if isinstance(step, Transfer):
