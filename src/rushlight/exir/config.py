@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 from torch.fx import GraphModule, Node
 
 from rushlight.errors import ExportError, UnsupportedError
+from rushlight.formats.checks import list_of, require_type
 
 Pass = Callable[[GraphModule], Any]
+_Config = TypeVar("_Config")
 
 DEFAULT_EXTERNAL_TAG = "_default_external_constant"
 
@@ -21,6 +23,11 @@ class EdgeCompileConfig:
     _skip_dim_order: bool = False
     _core_aten_ops_exception_list: list[OpOverload] = field(default_factory=list)
     preserve_ops: list[OpOverload] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name in ("_core_aten_ops_exception_list", "preserve_ops"):
+            wanted = "an overload, such as aten.linear.default"
+            setattr(self, name, list_of(getattr(self, name) or [], OperatorBase, name, wanted))
 
 
 @dataclass
@@ -61,6 +68,8 @@ class ExecutorchBackendConfig:
     dynamic_memory_planning_mode: Any = None
     do_quant_fusion_and_const_prop: bool = False
     run_reinplace_pass: bool = False
+    reinplace_extra_ops: Any = None
+    enable_non_cpu_memory_planning: bool = True
 
     def __post_init__(self) -> None:
         _refuse_changed(
@@ -71,6 +80,8 @@ class ExecutorchBackendConfig:
             "dynamic_memory_planning_mode",
             "do_quant_fusion_and_const_prop",
             "run_reinplace_pass",
+            "reinplace_extra_ops",
+            "enable_non_cpu_memory_planning",
         )
         _require_powers_of_two(
             self, "segment_alignment", "constant_tensor_alignment", "delegate_alignment"
@@ -88,6 +99,11 @@ class ExecutorchBackendConfig:
         return planning
 
 
+def config_or_default(config: _Config | None, kind: type[_Config], name: str) -> _Config:
+    require_type(config, kind | None, name, f"an {kind.__name__}")
+    return config or kind()
+
+
 def _refuse_changed(config: object, *names: str) -> None:
     if changed := [name for name in names if getattr(config, name) != getattr(type(config), name)]:
         raise UnsupportedError(
@@ -98,5 +114,6 @@ def _refuse_changed(config: object, *names: str) -> None:
 def _require_powers_of_two(config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
+        require_type(value, int | None, name, "an integer")
         if value is not None and (value < 1 or value.bit_count() != 1):
             raise ExportError(f"{name} must be a power of two, not {value}.")

@@ -12,10 +12,16 @@ from rushlight.exir import edge
 from rushlight.exir.backend.details import Partitioner
 from rushlight.exir.backend.lowered import named_data_of
 from rushlight.exir.backend.lowering import lower_partitions
-from rushlight.exir.config import EdgeCompileConfig, ExecutorchBackendConfig, Pass
+from rushlight.exir.config import (
+    EdgeCompileConfig,
+    ExecutorchBackendConfig,
+    Pass,
+    config_or_default,
+)
 from rushlight.exir.emit.program import Programs, by_method
 from rushlight.exir.executorch_program import ExecutorchProgramManager, Methods
 from rushlight.exir.passes import run_passes
+from rushlight.formats.checks import list_of
 
 Passes = Sequence[Pass] | Pass
 
@@ -30,7 +36,7 @@ class EdgeProgramManager(Methods):
         compile_config: EdgeCompileConfig | None = None,
     ) -> None:
         super().__init__(by_method(edge_programs), constant_methods)
-        self.compile_config = compile_config or EdgeCompileConfig()
+        self.compile_config = config_or_default(compile_config, EdgeCompileConfig, "compile_config")
         for program in self._programs.values():
             edge.check_validity(program, self.compile_config)
 
@@ -48,7 +54,7 @@ class EdgeProgramManager(Methods):
     def to_executorch(
         self, config: ExecutorchBackendConfig | None = None
     ) -> ExecutorchProgramManager:
-        config = config or ExecutorchBackendConfig()
+        config = config_or_default(config, ExecutorchBackendConfig, "config")
         programs = {name: run_passes(p, config.passes) for name, p in self._programs.items()}
         store = named_data_of(programs.values())
         return ExecutorchProgramManager(programs, self._constant_methods, config, store)
@@ -83,10 +89,12 @@ def to_edge_transform_and_lower(
     """`to_edge`, `transform` and `to_backend`, keeping whole the operators that backends want."""
     if generate_etrecord:
         raise UnsupportedError("generate_etrecord cannot be honoured: there are no ETRecords.")
-    config = compile_config or EdgeCompileConfig()
+    config = config_or_default(compile_config, EdgeCompileConfig, "compile_config")
     methods = by_method(programs)
     partitioners = {
-        name: [chosen] if isinstance(chosen, Partitioner) else list(chosen)
+        name: [chosen]
+        if isinstance(chosen, Partitioner)
+        else list_of(chosen, Partitioner, "partitioner", "a Partitioner")
         for name, chosen in _for_each_method(partitioner or [], methods).items()
     }
     kept: dict[str, set[OpOverload]] = {}

@@ -3,6 +3,7 @@
 import functools
 import os
 import pprint
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -11,13 +12,14 @@ from torch.export import ExportedProgram
 
 from rushlight.errors import ExportError, FileError
 from rushlight.exir.backend.report import delegation_of
-from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig
+from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig, config_or_default
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
 from rushlight.exir.serialize import serialize_for_executorch
 from rushlight.formats import Cord, FlatTensorSerializer, NamedDataStoreOutput, schema
+from rushlight.formats.checks import require_type
 from rushlight.formats.delegation import Delegation
-from rushlight.formats.files import FilePath, write_together
+from rushlight.formats.files import FilePath, require_path, write_together
 from rushlight.formats.pte import ProgramFile
 
 
@@ -27,6 +29,7 @@ class Methods:
     def __init__(
         self, programs: dict[str, ExportedProgram], constant_methods: dict[str, Any] | None
     ) -> None:
+        require_type(constant_methods, Mapping | None, "constant_methods", "a dict")
         self._programs = programs
         self._constant_methods = dict(constant_methods or {})
 
@@ -66,7 +69,7 @@ class ExecutorchProgramManager(Methods):
         emission: Emission | None = None,
     ) -> None:
         super().__init__(execution_programs, config_methods)
-        self._config = backend_config or ExecutorchBackendConfig()
+        self._config = config_or_default(backend_config, ExecutorchBackendConfig, "backend_config")
         self._named_data = named_data or NamedDataStoreOutput([], {}, {})
         if emission is None:
             emission = Emission(execution_programs, self._constant_methods, self._config)
@@ -99,15 +102,22 @@ class ExecutorchProgramManager(Methods):
         """The `.pte`, as one copy in memory. `save` and `write_to_file` make none."""
         return bytes(self._files()[0])
 
+    @property
+    def _tensor_data(self) -> dict[str, Cord]:
+        """Each `.ptd`, by tag. ExecuTorch has no public name for this, so scripts use this one."""
+        return self._files()[1]
+
     def write_to_file(self, open_file: BinaryIO) -> None:
         self._files()[0].write_to_file(open_file)
 
     def write_tensor_data_to_file(self, outdir: FilePath) -> None:
         """Write `TAG.ptd` in the folder for each external tag."""
-        write_together({Path(outdir, _file_name(tag)): d for tag, d in self._files()[1].items()})
+        require_path(outdir, "outdir")
+        write_together({Path(outdir, _file_name(tag)): d for tag, d in self._tensor_data.items()})
 
     def save(self, path: FilePath, external_weights: bool = False) -> None:
         """Write the `.pte`. `external_weights` puts all weights in a `.ptd` of the same stem."""
+        require_path(path)
         if not external_weights:
             return write_together({path: self._files()[0]})
         data_path = os.path.splitext(path)[0] + ".ptd"

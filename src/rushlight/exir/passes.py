@@ -1,7 +1,7 @@
 """Users' passes: the `ExportPass` base class, and running a list of passes over a program."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,16 @@ import torch
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.proxy import GraphAppendingTracer
 
+from rushlight.errors import InputError
 from rushlight.exir import edge, graphs, tracing
+from rushlight.exir.backend.details import Partitioner
 from rushlight.exir.config import Pass
+from rushlight.formats.checks import list_of, wrong_type
 
 
 @dataclass
@@ -40,6 +44,14 @@ class ProxyValue:
 
     data: Any
     node: Node
+
+    def __post_init__(self) -> None:
+        if isinstance(self.node, Proxy):
+            self.node = self.node.node
+
+    @property
+    def proxy(self) -> Proxy:
+        return Proxy(self.node, GraphAppendingTracer(self.node.graph))
 
     def is_tensor(self) -> bool:
         return isinstance(self.data, torch.Tensor)
@@ -159,7 +171,7 @@ class ExportPass(PassBase):
 def run_passes(program: ExportedProgram, passes: Sequence[Pass] | Pass) -> ExportedProgram:
     """A new program, transformed by each pass in turn and brought back to the edge dialect."""
     module = graphs.copy_graph_module(program.graph_module)
-    steps: list[Any] = [passes] if callable(passes) else list(passes)
+    steps = _steps(passes)
     # A last, plain rebuild gives every node a true value, whatever the passes did by hand.
     for step in [*steps, ExportPass()] if steps else []:
         name = getattr(step, "__name__", type(step).__name__)
@@ -169,3 +181,17 @@ def run_passes(program: ExportedProgram, passes: Sequence[Pass] | Pass) -> Expor
     transformed = graphs.with_graph_module(program, module)
     edge.normalise(transformed)
     return transformed
+
+
+def _steps(passes: Sequence[Pass] | Pass) -> list[Any]:
+    steps = [passes] if callable(passes) else list_of(passes, Callable, "passes", "callable")
+    # Classes and partitioners are callable too, and calling one would quietly change nothing.
+    for step in steps:
+        if isinstance(step, type):
+            raise wrong_type(step, "a pass", "an instance or a function")
+        if isinstance(step, Partitioner):
+            raise InputError(
+                f"{type(step).__name__} is a partitioner, not a pass. Give it to to_backend, "
+                "or to to_edge_transform_and_lower as partitioner=[...]."
+            )
+    return steps

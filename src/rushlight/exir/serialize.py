@@ -14,6 +14,7 @@ from rushlight.formats import (
     NamedDataStoreOutput,
     TensorLayout,
 )
+from rushlight.formats.checks import require_type
 from rushlight.formats.cord import BytesLike
 from rushlight.formats.metadata import METADATA_KEY
 from rushlight.formats.pte import write_program
@@ -28,7 +29,11 @@ def serialize_for_executorch(
     named_data_store: NamedDataStoreOutput | None = None,
 ) -> tuple[Cord, dict[str, Cord]]:
     """The `.pte`, and the external data by tag. No argument is changed and no data copied."""
+    require_type(emitter_output, EmitterOutput, "emitter_output", "an EmitterOutput")
+    require_type(config, ExecutorchBackendConfig, "config", "an ExecutorchBackendConfig")
+    require_type(data_serializer, DataSerializer, "data_serializer", "a DataSerializer")
     store = named_data_store or NamedDataStoreOutput([], {}, {})
+    require_type(store, NamedDataStoreOutput, "named_data_store", "a NamedDataStoreOutput")
     inside: list[_Entries] = [(store.buffers, store.pte_data)]
     if emitter_output.metadata is not None:
         inside.append(([emitter_output.metadata.to_bytes()], {METADATA_KEY: DataEntry(0, 1, None)}))
@@ -69,7 +74,7 @@ def _payload(*sources: _Entries) -> DataPayload:
     for buffers, entries in sources:
         indices: dict[int, int] = {}
         for key, entry in entries.items():
-            data = buffers[entry.buffer_index]
+            data = entry.data_in(buffers, key)
             if key in named:
                 if kept[named[key].buffer_index] != data:
                     raise ExportError(f"The key {key!r} names two different pieces of data.")

@@ -111,13 +111,13 @@ class SegmentWriter:
 
     def add_payload(self, payload: DataPayload) -> dict[str, int]:
         """Add each buffer that a key names, once, and return each key's segment."""
+        buffers = {}
         alignments: dict[int, int] = {}
         for key, entry in payload.named_data.items():
             index = entry.buffer_index
-            if not 0 <= index < len(payload.buffers):
-                raise InputError(f"{key!r} names buffer {index}, of {len(payload.buffers)}")
+            buffers[index] = entry.data_in(payload.buffers, key)
             alignments[index] = math.lcm(alignments.get(index, 1), entry.alignment or 1)
-        segments = {i: self.add(payload.buffers[i], needed) for i, needed in alignments.items()}
+        segments = {i: self.add(buffers[i], needed) for i, needed in alignments.items()}
         return {key: segments[entry.buffer_index] for key, entry in payload.named_data.items()}
 
     def base(self, tables_end: int) -> int:

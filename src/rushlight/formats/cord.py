@@ -3,6 +3,7 @@
 from typing import Any, BinaryIO
 
 from rushlight.errors import InputError
+from rushlight.formats.checks import wrong_type
 
 BytesLike = Any  # anything with the buffer protocol, which has no type before Python 3.12
 
@@ -25,7 +26,20 @@ def byte_view(data: BytesLike) -> bytes | memoryview:
         raise NotBytesError(f"expected contiguous bytes, got {type(data).__name__}") from error
 
 
-class Cord:
+class Borrower:
+    """A holder of memoryviews, which Python cannot copy or pickle. Its copies own their bytes."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _owned(value) for name, value in vars(self).items()}
+
+
+def _owned(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_owned(item) for item in value]
+    return bytes(value) if isinstance(value, memoryview) else value
+
+
+class Cord(Borrower):
     """A sequence of borrowed buffers. They must not change until it has been written."""
 
     def __init__(self, data: "BytesLike | Cord | None" = None) -> None:
@@ -52,6 +66,10 @@ class Cord:
         return self._size
 
     def write_to_file(self, outfile: BinaryIO) -> None:
+        try:
+            outfile.write(b"")
+        except (AttributeError, TypeError, ValueError):
+            raise wrong_type(outfile, "the file", 'open for writing in mode "wb"') from None
         for buffer in self._buffers:
             # An unbuffered file takes at most 2 GB a call, and says so only by its result.
             for start in range(0, len(buffer), 1 << 30):

@@ -7,9 +7,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
 from rushlight.errors import FileError
+from rushlight.formats.checks import require_type
 from rushlight.formats.cord import BytesLike, Cord
 
 FilePath = str | os.PathLike[str]
+
+
+def require_path(path: object, name: str = "the path") -> None:
+    require_type(path, str | os.PathLike, name, "a str or a Path")
 
 
 def map_file(path: FilePath) -> memoryview:
@@ -70,6 +75,7 @@ def _require_regular(status: os.stat_result) -> None:
 
 @contextmanager
 def _reporting(action: str, path: FilePath) -> Iterator[None]:
+    require_path(path)
     try:
         yield
     except OSError as error:

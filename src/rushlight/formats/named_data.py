@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from rushlight.errors import InputError
 from rushlight.formats.arrays import borrow_array, is_array
-from rushlight.formats.cord import BytesLike, Cord, byte_view
+from rushlight.formats.cord import Borrower, BytesLike, Cord, byte_view
 from rushlight.formats.layout import TensorLayout
 
 
@@ -18,9 +18,14 @@ class DataEntry:
     alignment: int
     tensor_layout: TensorLayout | None
 
+    def data_in(self, buffers: Sequence[BytesLike], key: str) -> BytesLike:
+        if not 0 <= self.buffer_index < len(buffers):
+            raise InputError(f"{key!r} names buffer {self.buffer_index}, of {len(buffers)}")
+        return buffers[self.buffer_index]
+
 
 @dataclass
-class DataPayload:
+class DataPayload(Borrower):
     """The content of one file. Several keys may name one buffer."""
 
     buffers: Sequence[BytesLike]
@@ -38,13 +43,13 @@ class DataSerializer(ABC):
 
 
 @dataclass
-class NamedDataStoreOutput:
+class NamedDataStoreOutput(Borrower):
     buffers: list[BytesLike]
     pte_data: dict[str, DataEntry]
     external_data: dict[str, dict[str, DataEntry]]  # by tag, then by key
 
 
-class BufferPool:
+class BufferPool(Borrower):
     """Borrowed buffers, each distinct content once."""
 
     def __init__(self) -> None:
@@ -80,9 +85,12 @@ class NamedDataStore:
     def __init__(self) -> None:
         self._pool = BufferPool()
         self._entries: dict[str, DataEntry] = {}
-        self.buffers = self._pool.buffers
         self.pte_data: dict[str, DataEntry] = {}
         self.external_data: dict[str, dict[str, DataEntry]] = {}
+
+    @property
+    def buffers(self) -> list[bytes | memoryview]:
+        return self._pool.buffers
 
     def add_named_data(
         self,
@@ -131,7 +139,7 @@ class NamedDataStore:
     def merge_named_data_store(self, other: NamedDataStoreOutput) -> None:
         """Add all of `other`, or none of it if a key conflicts."""
         additions = [
-            (key, byte_view(other.buffers[entry.buffer_index]), entry, tag)
+            (key, byte_view(entry.data_in(other.buffers, key)), entry, tag)
             for tag, entries in [(None, other.pte_data), *other.external_data.items()]
             for key, entry in entries.items()
         ]

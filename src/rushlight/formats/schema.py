@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Annotated
 
+from rushlight.formats.cord import Borrower
 from rushlight.formats.layout import TensorLayout
 from rushlight.formats.layout import TensorShapeDynamism as TensorShapeDynamism
 from rushlight.formats.scalar_types import ScalarType as ScalarType
@@ -266,12 +267,12 @@ class ExecutionPlan:
 
 
 @dataclass
-class Buffer:
+class Buffer(Borrower):
     storage: Blob
 
 
 @dataclass
-class BackendDelegateInlineData:
+class BackendDelegateInlineData(Borrower):
     data: Blob
 
 

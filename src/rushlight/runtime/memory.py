@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from numbers import Integral
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
 from rushlight.errors import FormatError, InputError
+from rushlight.formats.checks import list_of, require_type
 from rushlight.formats.cord import BytesLike, byte_view
 from rushlight.runtime.tensor import Tensor
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _ALIGNMENT = 64
 
 
+@runtime_checkable
 class TensorSource(Protocol):
     def tensor_bytes(self, tensor: "schema.Tensor", /) -> memoryview | None:
         """The stored bytes of a constant or of an initial state, if there are any."""
@@ -25,6 +27,7 @@ class MemoryManager:
     """Planned arenas, from memory id 1: for each, a byte count or a writable buffer to borrow."""
 
     def __init__(self, sizes: Iterable[int | BytesLike]) -> None:
+        sizes = list_of(sizes, object, "sizes", "a byte count or a buffer")
         self._arenas = [_make_arena(item, number) for number, item in enumerate(sizes, start=1)]
 
     @property
@@ -65,6 +68,11 @@ def parse_tensor(
 
     A planned tensor with an initial state is reset to it.
     """
+    from rushlight.formats import schema  # which loading a cached program does without
+
+    require_type(program, TensorSource, "program", "a loaded Program")
+    require_type(memory, MemoryManager | None, "memory", "a MemoryManager or None")
+    require_type(schema_tensor, schema.Tensor, "schema_tensor", "a schema.Tensor (an EValue's val)")
     layout = schema_tensor.tensor_layout
     if fault := layout.fault():
         raise FormatError(f"the tensor {fault}")

@@ -11,6 +11,7 @@ import numpy as np
 
 from rushlight.errors import InputError
 from rushlight.formats.arrays import borrow_array, dense_dim_order, dense_strides, is_array
+from rushlight.formats.checks import member_of, require_type
 from rushlight.formats.cord import byte_view
 from rushlight.formats.layout import TensorLayout
 from rushlight.formats.layout import TensorShapeDynamism as TensorShapeDynamism
@@ -138,8 +139,8 @@ def make_tensor(
     """A tensor over `data`, which gives the elements in their order in memory.
 
     Arrays and raw bytes are borrowed, and may be longer than needed; lists are copied.
-    `dtype` is a ScalarType, or a NumPy or torch type. `deleter` is called, with `data` if
-    it needs an argument, once nothing refers to the tensor's memory.
+    `dtype` is a ScalarType or its number, or a NumPy or torch type. `deleter` is called, with
+    `data` if it needs an argument, once nothing refers to the tensor's memory.
     """
     wanted = None if dtype is None else _as_scalar_type(dtype)
     array = _as_array(data, wanted)
@@ -162,8 +163,9 @@ def make_tensor(
     storage = np.empty(0, np.uint8)
     if array is not None:
         storage = _storage_of(array, layout, exact=isinstance(data, list | tuple | range))
-    dynamism = TensorShapeDynamism(dynamism)
+    dynamism = member_of(TensorShapeDynamism, dynamism, "dynamism")
     if deleter is not None:
+        require_type(deleter, Callable, "deleter", "callable")
         storage = np.asarray(_Loan(storage, data, deleter))
     return Tensor(layout, storage, dynamism)
 
@@ -176,8 +178,8 @@ def _integers(values: Iterable[int] | None, what: str) -> list[int]:
 
 
 def _as_scalar_type(dtype: Any) -> ScalarType:
-    if isinstance(dtype, ScalarType):
-        return dtype
+    if isinstance(dtype, int | np.integer):
+        return member_of(ScalarType, dtype, "dtype")
     return scalar_type(dtype if isinstance(dtype, type | np.dtype) else dtype_named(str(dtype)))
 
 

@@ -2,15 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
+from numbers import Real
 
 import numpy as np
 
 from rushlight.errors import InputError
+from rushlight.formats.checks import list_of, require_type
 from rushlight.training.module import TrainingModule
 
 
 def _require_range(limit: float = math.inf, **settings: float) -> None:
     for name, value in settings.items():
+        require_type(value, Real, name, "a number")
         if not 0 <= value < limit:
             below = f" and below {limit}" if limit < math.inf else ""
             raise InputError(f"{name} must be at least 0{below}, but is {value}")
@@ -20,6 +23,8 @@ class Optimizer(ABC):
     """`lr` may be changed between steps."""
 
     def __init__(self, module: TrainingModule, lr: float, weight_decay: float) -> None:
+        wanted = "the TrainingModule itself (pass the module, rather than its parameters)"
+        require_type(module, TrainingModule, "module", wanted)
         _require_range(lr=lr, weight_decay=weight_decay)
         self.lr, self.weight_decay = lr, weight_decay
         self._module = module
@@ -27,6 +32,7 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update the parameters in place, from the gradients of the last `forward_backward`."""
+        _require_range(lr=self.lr)
         gradients = self._module.named_gradients()
         self._steps += 1
         for name, parameter in self._module.named_parameters().items():
@@ -84,6 +90,8 @@ class AdamW(Optimizer):
     ) -> None:
         super().__init__(module, lr, weight_decay)
         _require_range(eps=eps)
+        if len(list_of(betas, Real, "betas", "a number")) != 2:
+            raise InputError(f"betas must be two numbers, but is {betas}")
         _require_range(1, beta1=betas[0], beta2=betas[1])
         self._betas, self._eps = betas, eps
         self._means, self._squares = self._zeros(), self._zeros()

@@ -4,18 +4,43 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.errors import ExportError
-from rushlight.formats import NamedDataStoreOutput
+from rushlight.formats import Cord, NamedDataStoreOutput
+from rushlight.formats.checks import list_of, require_type
 from rushlight.formats.delegation import Partition
 from rushlight.formats.schema import CompileSpec
 
+_BYTES = bytes | bytearray | memoryview
 _BACKENDS: dict[str, type["BackendDetails"]] = {}
+
+
+@runtime_checkable
+class _Spec(Protocol):
+    """Our `CompileSpec`, or ExecuTorch's."""
+
+    key: str
+    value: bytes
+
+
+def checked_specs(compile_specs: Sequence[CompileSpec]) -> list[CompileSpec]:
+    specs = list_of(compile_specs, _Spec, "compile_specs", "a CompileSpec")
+    for spec in specs:
+        require_type(spec.key, str, "a CompileSpec's key", "a str")
+        require_type(spec.value, _BYTES, f"the value of the CompileSpec {spec.key!r}", "bytes")
+    return specs
+
+
+def check_compiled(data: bytes, specs: Sequence[CompileSpec], store: object) -> None:
+    """Refuse what could not be written as a delegate."""
+    require_type(data, _BYTES | Cord, "processed_bytes", "bytes")
+    checked_specs(specs)
+    require_type(store, NamedDataStoreOutput | None, "the named data", "a NamedDataStoreOutput")
 
 
 @dataclass
@@ -28,6 +53,9 @@ class PreprocessResult:
     compile_specs: Sequence[CompileSpec] = ()
     # This delegate's part of an NPU's delegation report.
     partition: Partition | None = None
+
+    def __post_init__(self) -> None:
+        check_compiled(self.processed_bytes, self.compile_specs, self.data_store_output)
 
 
 class BackendDetails(ABC):

@@ -1,18 +1,25 @@
 """A piece of a model that a backend has compiled."""
 
 import copy
+import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
+from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs
+from rushlight.exir.backend.details import check_compiled
+from rushlight.exir.config import ExecutorchBackendConfig, MemoryPlanningPass
 from rushlight.formats import NamedDataStore, NamedDataStoreOutput
-from rushlight.formats.schema import CompileSpec
+from rushlight.formats.schema import CompileSpec, Program
+
+if TYPE_CHECKING:
+    from rushlight.exir.executorch_program import ExecutorchProgramManager
 
 
 class LoweredBackendModule(torch.nn.Module):
@@ -30,6 +37,7 @@ class LoweredBackendModule(torch.nn.Module):
         named_data_store_output: NamedDataStoreOutput | None = None,
     ) -> None:
         super().__init__()
+        check_compiled(processed_bytes, compile_specs, named_data_store_output)
         self._original_module = edge_program
         self._backend_id = backend_id
         self._processed_bytes = processed_bytes
@@ -64,6 +72,38 @@ class LoweredBackendModule(torch.nn.Module):
             )
         return executorch_call_delegate(self, *args)
 
+    def program(
+        self, emit_stacktrace: bool = False, memory_planning: MemoryPlanningPass | None = None
+    ) -> Program:
+        """A program whose `forward` is one call to this delegate."""
+        return self._alone(memory_planning, emit_stacktrace=emit_stacktrace).executorch_program
+
+    def buffer(
+        self,
+        extract_delegate_segments: bool = False,
+        segment_alignment: int = 128,
+        constant_tensor_alignment: int | None = None,
+        delegate_alignment: int | None = None,
+        memory_planning: MemoryPlanningPass | None = None,
+    ) -> bytes:
+        """`program` as a `.pte`."""
+        return self._alone(
+            memory_planning,
+            extract_delegate_segments=extract_delegate_segments,
+            segment_alignment=segment_alignment,
+            constant_tensor_alignment=constant_tensor_alignment,
+            delegate_alignment=delegate_alignment,
+        ).buffer
+
+    def _alone(
+        self, planning: MemoryPlanningPass | None, **options: Any
+    ) -> "ExecutorchProgramManager":
+        from rushlight.exir.edge_program import EdgeProgramManager  # which imports this module
+
+        planning = planning or MemoryPlanningPass()
+        config = ExecutorchBackendConfig(memory_planning_pass=planning, **options)
+        return EdgeProgramManager(_calling(self)).to_executorch(config)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "LoweredBackendModule":
         # The program and its data never change, and PyTorch copies modules freely while tracing.
         duplicate = LoweredBackendModule(
@@ -75,6 +115,36 @@ class LoweredBackendModule(torch.nn.Module):
         )
         duplicate.meta = dict(self.meta)
         return duplicate
+
+
+def _calling(lowered: LoweredBackendModule) -> ExportedProgram:
+    """A program that only calls the delegate, which keeps its weights and state to itself."""
+    if (original := lowered.original_module) is None:
+        raise ExportError(
+            f"This module for {lowered.backend_id} has no original program to give its signature."
+        )
+    signature, graph, name = original.graph_signature, Graph(), "lowered_module_0"
+    inputs = [
+        graph.node_copy(node)
+        for node, spec in graphs.inputs_of(original).items()
+        if spec.kind == InputKind.USER_INPUT
+    ]
+    outputs = [
+        (spec, graphs.value_of(result))
+        for spec, result in zip(signature.output_specs, graphs.results(original.graph), strict=True)
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    call = graph.call_function(executorch_call_delegate, (graph.get_attr(name), *inputs))
+    call.meta["val"] = tuple(value for _, value in outputs)
+    items = [graph.call_function(operator.getitem, (call, i)) for i in range(len(outputs))]
+    for item, value in zip(items, call.meta["val"], strict=True):
+        item.meta["val"] = value
+    graph.output(tuple(items))
+    program = copy.copy(original)
+    program._graph_signature = ExportGraphSignature(
+        signature.input_specs, [spec for spec, _ in outputs]
+    )
+    return graphs.with_graph_module(program, GraphModule({name: lowered}, graph))
 
 
 def get_lowered_submodules(graph_module: GraphModule) -> list[tuple[str, Any, Node]]:

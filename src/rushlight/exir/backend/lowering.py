@@ -27,27 +27,37 @@ from rushlight.exir import graphs
 from rushlight.exir.backend.details import (
     DelegationSpec,
     Partitioner,
+    PartitionResult,
     PreprocessResult,
+    checked_specs,
     find_backend,
 )
 from rushlight.exir.backend.lowered import LoweredBackendModule
 from rushlight.exir.backend.report import PARTITION
 from rushlight.exir.backend.submodules import extract, restore_order
+from rushlight.formats.checks import require_type
 from rushlight.formats.schema import CompileSpec
 
 TAG = "delegation_tag"
 
 
-def to_backend(*args: Any) -> Any:
+def to_backend(*args: Any, **kwargs: Any) -> Any:
     """Lower an edge program, which is left unchanged.
 
-    `to_backend(backend_id, program, compile_specs)` gives a `LoweredBackendModule` of all of it.
-    `to_backend(program, partitioner)` gives a program that calls one for each tag.
+    `to_backend(backend_id, edge_program, compile_specs)` gives one `LoweredBackendModule`.
+    `to_backend(edge_program, partitioner_instance)` gives a program that calls one for each tag.
     """
+    names = ["backend_id", "edge_program", "compile_specs", "partitioner_instance"]
+    if args:  # the keywords can only name what follows
+        names = names[len(args) + isinstance(args[0], ExportedProgram) :]
+    args += tuple(kwargs.pop(name) for name in names if name in kwargs)
+    if kwargs:
+        raise ExportError(f"to_backend got unknown or repeated arguments: {sorted(kwargs)}.")
     match args:
         case (str() as backend_id, ExportedProgram() as program, list() | tuple() as specs):
+            specs = checked_specs(specs)
             result = find_backend(backend_id).preprocess(graphs.copy_program(program), list(specs))
-            return _lowered(program, DelegationSpec(backend_id, list(specs)), result)
+            return _lowered(program, DelegationSpec(backend_id, specs), result)
         case (ExportedProgram() as program, Partitioner() as partitioner):
             return lower_partitions({"forward": program}, {"forward": partitioner})["forward"]
     raise ExportError(
@@ -122,10 +132,13 @@ def lower_partitions(
 def _run_partitioner(
     partitioner: Partitioner, program: ExportedProgram
 ) -> tuple[ExportedProgram, dict[str, DelegationSpec]]:
-    if not isinstance(partitioner, Partitioner):
-        raise ExportError(f"Expected an instance of rushlight's Partitioner, not {partitioner!r}.")
+    require_type(partitioner, Partitioner, "partitioner", "a Partitioner")
     before = [(node.op, node.target) for node in program.graph.nodes]
     result = partitioner(program)
+    require_type(result, PartitionResult, "the result of partition", "a PartitionResult")
+    for tag, spec in result.partition_tags.items():
+        require_type(spec, DelegationSpec, f"partition_tags[{tag!r}]", "a DelegationSpec")
+        checked_specs(spec.compile_specs)
     tagged = result.tagged_exported_program
     if [(node.op, node.target) for node in tagged.graph.nodes] != before:
         raise ExportError(f"{type(partitioner).__name__} changed the graph. It may only tag nodes.")

@@ -12,9 +12,12 @@ from rushlight.exir import graphs
 
 
 def create_submodule_from_nodes(
-    gm: GraphModule, node_list: Sequence[Node], tag: str
+    gm: GraphModule, node_list: Sequence[Node], tag: str, skip_legalize_graph: bool = False
 ) -> tuple[GraphModule, Node]:
-    """Replace the nodes with a call to a new submodule, in place, and return both."""
+    """Replace the nodes with a call to a new submodule, in place, and return both.
+
+    `skip_legalize_graph` has no effect: the graph is always left in order.
+    """
     chosen = set(node_list)
     nodes = [node for node in gm.graph.nodes if node in chosen]
     if not nodes or len(nodes) < len(chosen) or {n.op for n in nodes} & {"placeholder", "output"}:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rushlight.formats.cord import BytesLike
+from rushlight.formats.cord import Borrower, BytesLike
 from rushlight.formats.metadata import Metadata
 from rushlight.formats.schema import Buffer, Program
 
 
 @dataclass
-class EmitterOutput:
+class EmitterOutput(Borrower):
     program: Program
     # By method, then by instruction.
     debug_handle_map: dict[str, dict[int, Any]]
