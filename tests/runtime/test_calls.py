@@ -223,12 +223,16 @@ def test_a_huge_bound_costs_only_what_a_call_uses():
 
 
 def test_a_branch_that_is_not_taken_cannot_fail():
-    table, index = torch.ones(3), torch.tensor([0, 7])
+    class Branch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.index = nn.Buffer(torch.ones(3)), nn.Buffer(torch.tensor([7]))
 
-    def branch(x):
-        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x + table[index], (x,))
+        def forward(self, x):
+            branches = (lambda x: x + 1), (lambda x: x + self.table[self.index])
+            return torch.cond(x.sum() > 0, *branches, (x,))
 
-    model = rushlight.load(exported(branch, torch.ones(2)))
+    model = rushlight.load(exported(Branch(), torch.ones(2)))
     assert model(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(ExecutionError, match="index 7 is out of range"):
         model(-torch.ones(2))
