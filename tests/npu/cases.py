@@ -131,6 +131,7 @@ def float_only():
         "log softmax": (nn.LogSoftmax(1), picture),
         "silu": (nn.SiLU(), picture),
         "bilinear any": (lambda x: F.interpolate(x, (7, 11), mode="bilinear"), picture),
+        "scalar": (lambda x: x, ()),
         "identity": (nn.Identity(), picture),
     }
 

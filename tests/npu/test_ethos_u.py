@@ -101,7 +101,7 @@ def test_what_vela_rejects_stays_on_the_cpu_with_velas_reason():
 def test_a_wrong_target_or_setting_is_named(two_layers):
     with pytest.raises(UnsupportedError, match=r"'ethos-u55-100'.*ethos-u55-128"):
         arm.EthosUCompileSpec("ethos-u55-100")
-    with pytest.raises(ExportError, match=r"Vela failed.*Nowhere"):
+    with pytest.raises(ExportError, match=r"(?s)Vela failed.*Nowhere"):
         lower(two_layers[0], arm.EthosUCompileSpec(FAMILIES[0], memory_mode="Nowhere"))
 
 

@@ -12,6 +12,7 @@ from rushlight.backends.tflite import host
 
 pytestmark = pytest.mark.filterwarnings("ignore:NXP's converter")
 slow = pytest.mark.slow
+NAMES = ["keyword_spotter", "autoencoder", "resnet8", "mobilenet_v2"]
 
 
 class Block(nn.Module):
@@ -42,11 +43,10 @@ def build(name):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        *((name, "ethos-u55-128") for name in ("keyword_spotter", "autoencoder", "resnet8")),
-        pytest.param("mobilenet_v2", "ethos-u55-128", marks=slow),
+        *((name, "ethos-u55-128") for name in NAMES),
         *(
             pytest.param(name, backend, marks=slow)
-            for name in ("keyword_spotter", "autoencoder", "resnet8", "mobilenet_v2")
+            for name in NAMES
             for backend in ("neutron", "ethos-u85-256")
         ),
     ],

@@ -1,9 +1,11 @@
-"""What Ethos-U takes is whatever Vela accepts, so there is no list of its limits here."""
+"""What Ethos-U takes is whatever Vela accepts, so its limits are not listed here."""
 
 from collections.abc import Collection
 
 from rushlight.backends.arm.backend import CONVERTER, EthosUBackend, compile_specs_of
 from rushlight.backends.arm.vela import EthosUCompileSpec, compile_model
+from rushlight.backends.partitioning import need
+from rushlight.backends.tflite.graph import Operator
 from rushlight.backends.tflite.partitioner import NpuPartitioner
 from rushlight.backends.tflite.quantizer import NpuQuantizer
 from rushlight.exir.backend import DelegationSpec
@@ -40,6 +42,11 @@ class EthosUPartitioner(NpuPartitioner):
 
     def quantizer(self) -> EthosUQuantizer:
         return EthosUQuantizer()
+
+    def check(self, written: Operator) -> None:
+        # Vela accepts this one, and then fails without saying where.
+        if written.code == "RESIZE_BILINEAR" and "u85" not in self.target:
+            need(written.output.shape[0] == 1, "Vela: bilinear resizing needs a batch of 1")
 
     def rejections(self, model: bytes) -> dict[str, str]:
         return compile_model(model, self._flags).rejections

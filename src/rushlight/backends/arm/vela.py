@@ -81,8 +81,9 @@ def compile_model(model: bytes, flags: tuple[str, ...]) -> Compiled:
         if done.returncode:
             found = _REJECTION.findall(done.stdout)
             if not found:
-                last = (done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
-                raise ExportError(f"Vela failed with status {done.returncode}: {last}")
+                # Only the message of a traceback.
+                said = re.split(r"(?m)^RuntimeError: ", done.stderr or done.stdout)[-1].strip()
+                raise ExportError(f"Vela failed with status {done.returncode}: {said[-600:]}")
             return Compiled({}, {}, {source_of(ofm): f"Vela: {why}" for ofm, why in found})
         with np.load(folder / "model_vela.npz") as stored:
             arrays = {key: stored[key] for key in stored if _ARRAYS.fullmatch(key)}

@@ -19,6 +19,11 @@ from rushlight.backends.tflite.graph import (
 from rushlight.backends.tflite.operand import Operand, Reshaped
 
 
+def _reshaping(tensor: Tensor, shape: tuple[int, ...]) -> tuple[str, Tensor, Order | None]:
+    # A scalar's shape would be an empty constant, which Vela refuses.
+    return ("RESHAPE", tensor, shape) if shape else ("SQUEEZE", tensor, None)
+
+
 class Builder:
     def __init__(self, check: Callable[[Operator], None] = lambda operator: None) -> None:
         """`check` raises `Declined` for an operator that the target lacks."""
@@ -90,6 +95,13 @@ class Builder:
         stored = np.vectorize(quantization.stored)(x.real())
         return Operand.of(constant(stored, "int8", quantization))
 
+    def copy(self, tensor: Tensor) -> Tensor:
+        code, _, shape = _reshaping(tensor, tensor.shape)
+        inputs = [tensor, *([integers(*shape)] if shape else [])]
+        copied = self.add(code, inputs, tensor.shape, tensor.quantization)
+        copied.dtype = tensor.dtype
+        return copied
+
     def _constant(self, x: Operand, order: Order) -> Tensor:
         if x.quantization:
             need(len(x.quantization.scales) == 1, "its constant is quantized by channel")
@@ -104,7 +116,7 @@ class Builder:
     def _reshaped(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
         if tensor.shape == shape:
             return tensor
-        return self._once("RESHAPE", tensor, shape, shape, tensor.quantization)
+        return self._once(*_reshaping(tensor, shape), shape, tensor.quantization)
 
     def _once(
         self,

@@ -11,7 +11,7 @@ from torch.fx import Node
 from rushlight.backends.layout import CHANNELS_LAST, row_major
 from rushlight.backends.partitioning import Constants, Declined, constants_of
 from rushlight.backends.tflite.file import write_model
-from rushlight.backends.tflite.graph import Graph, integers
+from rushlight.backends.tflite.graph import Graph
 from rushlight.backends.tflite.walk import Walk
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs
@@ -87,10 +87,7 @@ class EdgeProgramToIRConverter:
             last = self._channels_last and x.order == CHANNELS_LAST
             tensor = walk.builder.tensor(x, CHANNELS_LAST if last else row_major(x.rank))
             if tensor.producer is None or tensor in graph.outputs:
-                # Every output needs memory of its own.
-                inputs = [tensor, integers(*tensor.shape)]
-                source, tensor = tensor, walk.builder.add("RESHAPE", inputs, tensor.shape, None)
-                tensor.dtype, tensor.quantization = source.dtype, source.quantization
+                tensor = walk.builder.copy(tensor)  # Every output needs memory of its own.
             graph.outputs.append(tensor)
             repeated = node.name in layouts["outputs"]
             layouts["outputs"][node.name + f"_{position}" * repeated] = Layout(last)

@@ -9,7 +9,11 @@ import numpy as np
 LEAST, GREATEST = -128, 127
 SAME, VALID = 0, 1
 # The clamps that TFLite has a name for, as operators and as activations fused into others.
-CLAMPS = {(0, np.inf): "RELU", (-1, 1): "RELU_N1_TO_1", (0, 6): "RELU6"}
+CLAMPS: dict[tuple[float, float], str] = {
+    (0, np.inf): "RELU",
+    (-1, 1): "RELU_N1_TO_1",
+    (0, 6): "RELU6",
+}
 
 
 class Quantization(NamedTuple):

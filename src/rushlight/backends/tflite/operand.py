@@ -52,10 +52,10 @@ class Operand(NamedTuple):
     def viewed(self, shape: Sequence[int]) -> "Operand | None":
         """The same memory under another shape, if no element has to move."""
         try:
-            view = self.outline().view(tuple(shape))
+            strides = self.outline().view(tuple(shape)).stride()
         except RuntimeError:
             return None
-        order = tuple(sorted(range(len(shape)), key=lambda dim: -view.stride(dim)))
+        order = tuple(sorted(range(len(shape)), key=lambda dim: -strides[dim]))
         result = Operand(self.tensor, tuple(shape), order)
         usual = [row_major(len(shape)), *([CHANNELS_LAST] if len(shape) == 4 else [])]
         choices = [each for each in (*usual, order) if result.is_in(each)]

@@ -141,7 +141,7 @@ def _groups(program: ExportedProgram, reasons: Reasons) -> list[list[Node]]:
     for node, stage in stages.items():
         groups.setdefault(stage, []).append(node)
     for stage, nodes in list(groups.items()):
-        if not any(n.target in RULES and not RULES[n.target].free for n in set(nodes) - fixed):  # type: ignore[index]
+        if not any(n.target in RULES and not RULES[n.target].free for n in set(nodes) - fixed):
             reasons.update(dict.fromkeys(groups.pop(stage), "it has no neighbour on the NPU"))
     return list(groups.values())
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from rushlight.backends.tflite.graph import GREATEST, LEAST
+from rushlight.backends.tflite.graph import GREATEST, LEAST, Quantization
 from rushlight.backends.tflite.rules.pointwise import SIGNED_UNIT_RANGE, UNIT_RANGE
 from rushlight.exir import graphs
 from rushlight.quantization import Int8Quantizer, regions
@@ -26,7 +26,7 @@ from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
 
 aten = torch.ops.aten
 
-_FIXED = {
+_FIXED: dict[Any, Quantization] = {
     aten.sigmoid.default: UNIT_RANGE,
     aten.softmax.int: UNIT_RANGE,
     aten.tanh.default: SIGNED_UNIT_RANGE,
@@ -84,7 +84,7 @@ class NpuQuantizer(Int8Quantizer):
 
     def _spec_of(self, group: list[regions.Place]) -> Any:
         for place in group:
-            if isinstance(place, Node) and (fixed := _FIXED.get(place.target)):  # type: ignore[arg-type]
+            if isinstance(place, Node) and (fixed := _FIXED.get(place.target)):
                 return FixedQParamsQuantizationSpec(
                     torch.int8, fixed.scale, fixed.zero, LEAST, GREATEST, torch.per_tensor_affine
                 )

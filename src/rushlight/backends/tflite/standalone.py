@@ -49,7 +49,8 @@ def export(
     methods = tracing.methods_of(model, args, kwargs, dynamic_shapes, progress)
     if len(methods) != 1:
         raise UnsupportedError(f"A TFLite file takes one method, not {sorted(methods)}.")
-    refuse_dynamic_shapes(*methods.values(), "TFLite")
+    for program in methods.values():
+        refuse_dynamic_shapes(program, "TFLite")
     report = None
     if quantize is not None or calibration is not None or keep_float:
         from rushlight import quantization

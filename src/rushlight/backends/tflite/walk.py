@@ -73,7 +73,7 @@ class Walk:
 
     def given(self, node: Node, order: Order | None = None) -> Tensor:
         """Make a node an input of the graph."""
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         _need_plain(value)
         readers = (quantization_of(user) for user in node.users if user.target is DEQUANTIZE)
         order = order or row_major(value.dim())
@@ -139,7 +139,7 @@ class Walk:
         return results
 
     def _by_rule(self, node: Node, arguments: list[Any]) -> Any:
-        b, rule = self.builder, RULES[node.target]  # type: ignore[index]
+        b, rule = self.builder, RULES[node.target]
         if not rule.lazy:
             arguments = _map_values(self._settled, arguments)
         if rule.free:
@@ -173,7 +173,7 @@ class Walk:
     def _through(self, user: Node) -> Quantization | None:
         if user.target is QUANTIZE:
             return quantization_of(user)
-        rule = RULES.get(user.target)  # type: ignore[arg-type]
+        rule = RULES.get(user.target)
         passes = user.target is operator.getitem or (rule and rule.selects)
         return self._destination(user) if passes else None
 

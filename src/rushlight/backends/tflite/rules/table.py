@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     """Its input may be a `Reshaped`."""
 
 
-RULES: dict[OpOverload, Rule] = {}
+RULES: dict[Any, Rule] = {}
 
 
 def rule(*operators: OpOverload, **traits: bool) -> Callable[[F], F]:
