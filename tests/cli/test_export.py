@@ -35,7 +35,7 @@ class Branches(torch.nn.Module):
 def branches(): return Branches(), (x,)
 
 class Unsupported(torch.nn.Module):
-    def forward(self, x): return torch.linalg.svdvals(x)
+    def forward(self, x): return torch.linalg.eigvals(x)
 def unsupported(): return Unsupported(), (x,)
 """
 
@@ -91,7 +91,7 @@ def test_from_an_archive_with_external_weights(shell):
         ("models/net.py:training", "eval()"),
         ("models/net.py:wrong_shape", "7"),
         ("models/net.py:branches", "net.py"),
-        ("models/net.py:unsupported", "svd"),
+        ("models/net.py:unsupported", "linalg_eig"),
     ],
 )
 def test_a_failed_export_names_its_cause_and_loses_nothing(shell, source, cause):
