@@ -1,5 +1,6 @@
 """Our XNNPACK files give PyTorch's answers on stock ExecuTorch, and when read back."""
 
+import logging
 import random
 
 import pytest
@@ -213,7 +214,8 @@ def test_the_command_line(tmp_path):
     assert calls_of(output.read_bytes()) == [["FullyConnected"]]
 
 
-def test_options(capsys):
+def test_options(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])  # ExecuTorch installs one when imported.
     model = module({"layers": nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Softmin(-1))})
     inputs = pictures()
     traced = torch.export.export(model, inputs)

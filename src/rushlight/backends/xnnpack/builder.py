@@ -133,6 +133,7 @@ class Builder:
         like = self.result[0] if isinstance(self.result, list | tuple) else self.result
         sizes = like.shape if shape is None else shape
         need(len(order) > 0, "its result is a scalar")
+        quantization: Quantization | None
         dtype, quantization = like.dtype, self.quantization
         if stored_like:
             dtype, quantization = stored_like.dtype, stored_like.quantization

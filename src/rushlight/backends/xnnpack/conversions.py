@@ -34,6 +34,13 @@ def dequantizes(node: Node) -> bool:
     return known and name.startswith("dequantize_")
 
 
+def affine_operators() -> list[torch._ops.OpOverload]:
+    """torchao's conversions, if it is loaded. They would be decomposed into plain arithmetic."""
+    names = ("choose_qparams_affine", "quantize_affine", "dequantize_affine")
+    library = torch.ops.torchao
+    return [getattr(library, name).default for name in names if hasattr(library, name)]
+
+
 def stored_as(node: Node) -> PerTensor | None:
     """The parameters of an int8 tensor, if what writes it and what reads it all agree."""
     calls = [node] * (node.target is QUANTIZE) + [u for u in node.users if u.target is DEQUANTIZE]

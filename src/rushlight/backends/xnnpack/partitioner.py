@@ -11,7 +11,13 @@ from torch.fx import Node
 
 from rushlight.backends.partitioning import Constants, constants_of, stages_of
 from rushlight.backends.xnnpack.backend import fusions_of, objection
-from rushlight.backends.xnnpack.conversions import DEQUANTIZE, INT4, QUANTIZE, name_of
+from rushlight.backends.xnnpack.conversions import (
+    DEQUANTIZE,
+    INT4,
+    QUANTIZE,
+    affine_operators,
+    name_of,
+)
 from rushlight.backends.xnnpack.fusions import Fusion
 from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
@@ -65,7 +71,8 @@ class XnnpackPartitioner(Partitioner):
     ) -> tuple[list[OpOverload], Callable[[Node], bool]]:
         constants = constants_of(ep)
         whole = [each for each in self._operators if RULES[each].whole]
-        return whole, lambda node: objection(node, constants) is None
+        affine = affine_operators()
+        return whole + affine, lambda node: node.target in affine or not objection(node, constants)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         constants, order = constants_of(exported_program), list(exported_program.graph.nodes)
