@@ -195,7 +195,8 @@ def test_another_dynamic_quantizer_needs_no_calibration():
 
 
 def test_a_model_trained_with_our_quantizer_exports():
-    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 10))
+    stem = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()
+    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(288, 10))
     x = torch.randn(4, 3, 8, 8)
     learner = prepare_qat_pt2e(
         torch.export.export(model, (x,)).module(), Int8Quantizer(for_training=True)
@@ -209,6 +210,7 @@ def test_a_model_trained_with_our_quantizer_exports():
     converted = move_exported_model_to_eval(convert_pt2e(learner))
     program = rushlight.export(converted, (x,))
     assert losses[-1] < losses[0] / 2 and operators(program)["dequantize_per_channel"] == 2
+    assert not operators(program)["quantize_per_channel"]
     assert_close_to_float(program, converted, x, least=45)
 
 

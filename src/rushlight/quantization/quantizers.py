@@ -104,10 +104,11 @@ class LayerQuantizer(Quantizer):
 
     def annotate(self, model: GraphModule) -> GraphModule:
         layers = [n for n in model.graph.nodes if n.target in WEIGHTED and not self.objection(n)]
+        # Inputs come first: torchao's training with batch norms reads annotations by position.
+        _annotate(self.activations(model, [n for n in layers if n.target is not EMBEDDING]))
         for transposed in (False, True):
             reads = [(weight_of(n), n) for n in layers if (n.target in TRANSPOSED) == transposed]
             _annotate([(self.weight_spec(group[0][1]), group) for group in _by_source(reads)])
-        _annotate(self.activations(model, [n for n in layers if n.target is not EMBEDDING]))
         return model
 
     def validate(self, model: GraphModule) -> None:
