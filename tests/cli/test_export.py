@@ -35,7 +35,7 @@ class Branches(torch.nn.Module):
 def branches(): return Branches(), (x,)
 
 class Unsupported(torch.nn.Module):
-    def forward(self, x): return torch.linalg.eigvals(x)
+    def forward(self, x): return torch.linalg.eigvals(x @ x.T)
 def unsupported(): return Unsupported(), (x,)
 """
 
