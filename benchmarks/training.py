@@ -20,7 +20,8 @@ def measure(engine: str, path: str, threads: int, optimizer: str) -> dict[str, A
     from benchmarks import digits
 
     images, labels = (each[: BATCH * 50] for each in digits.shuffled())
-    batches = list(zip(images.reshape(50, BATCH, 1, 8, 8), labels.reshape(50, BATCH), strict=True))
+    pairs = zip(images.reshape(50, BATCH, 1, 8, 8), labels.reshape(50, BATCH), strict=True)
+    batches: list[Any] = list(pairs)
     step = (_ours if engine == "rushlight" else _eager)(path, threads, optimizer)
     if engine != "rushlight":
         batches = [tuple(map(torch.from_numpy, batch)) for batch in batches]

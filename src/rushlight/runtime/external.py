@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rushlight.errors import FileError, FormatError, InputError
 from rushlight.formats.files import FilePath, map_file
@@ -32,7 +32,7 @@ class ExternalData:
     def __init__(self, program: FileSource, program_name: str, sources: DataSources) -> None:
         self._beside = Path(program).absolute() if isinstance(program, str | os.PathLike) else None
         self._program_name = program_name
-        self._sources = sources if isinstance(sources, list | tuple | None) else [sources]
+        self._sources: Any = sources if isinstance(sources, list | tuple | None) else [sources]
         self.is_used = False
 
     def is_named(self) -> bool:

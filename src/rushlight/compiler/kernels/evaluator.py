@@ -263,7 +263,7 @@ class Evaluator:
         if outer != 0:
             return self.value(outer) + self.value(inner)
         addends = (
-            reduce(mul, map(self.value, monomial if factor == 1 else (*monomial, factor)))
+            reduce(mul, [*map(self.value, monomial), *[factor] * (factor != 1)])
             for monomial, factor in polynomial.terms.items()
         )
         return reduce(add, addends)

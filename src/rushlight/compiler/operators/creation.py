@@ -12,6 +12,8 @@ from rushlight.compiler.operators.elementwise import Scalar
 from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.views import require_sizes
 
+_FIXED = (int, float)
+
 
 def filled(shape: Sequence[Index], value: Scalar, dtype: DType) -> Tensor:
     require_sizes(shape)
@@ -49,9 +51,8 @@ def arange(start: Scalar, end: Scalar, step: Scalar, *, out: Declared) -> Tensor
     length: Index
     if isinstance(start, int | Symbolic) and isinstance(end, int | Symbolic) and type(step) is int:
         length = ceil_divide(end - start, step) if step > 0 else ceil_divide(start - end, -step)
-    elif isinstance(start, int | float) and isinstance(end, int | float):
-        require(isinstance(step, int | float), "the step must be known at export")
-        length = math.ceil((end - start) / step)  # type: ignore[operator]
+    elif isinstance(start, _FIXED) and isinstance(end, _FIXED) and isinstance(step, _FIXED):
+        length = math.ceil((end - start) / step)
     else:
         raise Refusal("a range that varies needs integer ends and a fixed integer step")
     dtype = FLOAT64 if is_float(out.dtype) else INT64
