@@ -44,9 +44,9 @@ class EthosUPartitioner(NpuPartitioner):
         return EthosUQuantizer()
 
     def check(self, written: Operator) -> None:
-        # Vela accepts this one, and then fails without saying where.
-        if written.code == "RESIZE_BILINEAR" and "u85" not in self.target:
-            need(written.output.shape[0] == 1, "Vela: bilinear resizing needs a batch of 1")
+        # Vela accepts these, and then fails without saying where.
+        if written.code.startswith("RESIZE") and "u85" not in self.target:
+            need(written.output.shape[0] == 1, "Vela: resizing needs a batch of 1")
 
     def rejections(self, model: bytes) -> dict[str, str]:
         return compile_model(model, self._flags).rejections
