@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 import click
@@ -50,8 +52,9 @@ def _classifier_scores(answers: torch.Tensor, expected: torch.Tensor) -> dict[st
     }
 
 
-def _digits() -> Trial:
-    images, labels = map(torch.from_numpy, digits.shuffled())
+def _digits(start: int) -> Trial:
+    """Trained on 1,000 of the pictures from `start` on, and tested on the other 797."""
+    images, labels = (torch.from_numpy(each).roll(-start, 0) for each in digits.shuffled())
     module = digits.network()
     optimizer = torch.optim.Adam(module.parameters(), 3e-3)
     for batch in [*torch.arange(1000).split(50)] * 15:
@@ -109,7 +112,12 @@ def _minilm() -> Trial:
     return Trial(build("minilm")[0], samples[:1], samples[1:], score)
 
 
-TRIALS = {"digits": _digits, "resnet50": _resnet50, "minilm": _minilm}
+# One picture decides a single digits trial, so that model's figures are the means of five.
+TRIALS: dict[str, list[Callable[[], Trial]]] = {
+    "digits": [partial(_digits, start) for start in range(0, 1797, 360)],
+    "resnet50": [_resnet50],
+    "minilm": [_minilm],
+}
 
 
 def _answers(engine: str, path: Path, tests: Sequence[Inputs]) -> torch.Tensor:
@@ -120,6 +128,20 @@ def _answers(engine: str, path: Path, tests: Sequence[Inputs]) -> torch.Tensor:
             array[...] = x
         answers.append(torch.as_tensor(call()).clone())
     return torch.cat(answers)
+
+
+def _scores(model: str, trial: Trial, work: Path) -> list[dict[str, float]]:
+    """The float model's, then each engine's."""
+    with torch.no_grad():
+        expected = torch.cat([trial.module(*test) for test in trial.tests])
+    scores = [trial.score(expected, expected)]
+    for engine, write in WRITERS.items():
+        path = work / f"{model}.accuracy.{engine}.pte"
+        # Training may end elsewhere on another run, so that file is never reused.
+        if engine == OURS or model == "digits" or not path.exists():
+            write(trial.module, trial.calibration[0], path, trial.calibration)  # type: ignore[operator]
+        scores.append(trial.score(_answers(engine, path, trial.tests), expected))
+    return scores
 
 
 @click.command()
@@ -137,19 +159,10 @@ def main(models: Sequence[str], work: Path) -> None:
     table = tables.figures_table("int8 against float32", ["model", "figure", "float32", *WRITERS])
     for model in models or TRIALS:
         note(f"Quantizing {model}")
-        trial = TRIALS[model]()
-        with torch.no_grad():
-            expected = torch.cat([trial.module(*test) for test in trial.tests])
-        scores = [trial.score(expected, expected)]
-        for engine, write in WRITERS.items():
-            path = work / f"{model}.accuracy.{engine}.pte"
-            # Training may end elsewhere on another run, so that file is never reused.
-            if engine == OURS or model == "digits" or not path.exists():
-                write(trial.module, trial.calibration[0], path, trial.calibration)  # type: ignore[operator]
-            scores.append(trial.score(_answers(engine, path, trial.tests), expected))
-        for figure in scores[0]:
-            cells = (f"{score[figure]:.2f}" for score in scores)
-            table.add_row(f"{model} ({len(trial.tests)})", figure, *cells)
+        runs = [_scores(model, make(), work) for make in TRIALS[model]]
+        for figure in runs[0][0]:
+            means = (mean(each[figure] for each in column) for column in zip(*runs, strict=True))
+            table.add_row(model, figure, *(f"{each:.2f}" for each in means))
     tables.show([table])
 
 
