@@ -262,10 +262,10 @@ class Evaluator:
         outer, inner = self._peel(polynomial)
         if outer != 0:
             return self.value(outer) + self.value(inner)
-        addends = (
-            reduce(mul, [*map(self.value, monomial), *[factor] * (factor != 1)])
-            for monomial, factor in polynomial.terms.items()
-        )
+        addends = []
+        for monomial, factor in polynomial.terms.items():
+            atoms: Value = reduce(mul, [self.value(atom) for atom in monomial])
+            addends.append(atoms if factor == 1 else atoms * factor)
         return reduce(add, addends)
 
     def _quotient(self, dividend: Value, divisor: Index, natural: bool) -> Value:
