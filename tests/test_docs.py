@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,3 +17,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     assert examples
     (tmp_path / "examples.py").write_text("".join(examples))
     runpy.run_path("examples.py")
+
+
+def test_dotted_names_need_no_import_of_their_own():
+    code = "import rushlight; rushlight.runtime.Runtime, rushlight.backends.example"
+    subprocess.run([sys.executable, "-c", code], check=True)

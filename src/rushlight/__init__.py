@@ -1,5 +1,7 @@
 """Export PyTorch models to `.pte` files, and run them on generated code."""
 
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from rushlight.api import export
@@ -18,4 +20,6 @@ def __getattr__(name: str) -> Any:
         from rushlight.runtime import load
 
         return load
+    if not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -148,3 +148,22 @@ def test_the_report_accounts_for_every_operator_and_the_answers_hold():
 def test_a_share_short_of_all_is_never_shown_as_100_percent():
     report = Delegation([Partition("npu", {"add": 1}, 10**6, {})], [Fallback("mm", "a", "why", 1)])
     assert "99.9% of" in str(report)
+
+
+@pytest.mark.parametrize("fill", [-float("inf"), -1e4])
+def test_a_mask_and_its_softmax_stay_in_float(fill):
+    class Masked(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores = torch.nn.Linear(6, 6)
+
+        def forward(self, x, mask):
+            return (self.scores(x) + mask.unsqueeze(0)).softmax(-1)
+
+    module, inputs = Masked(), (torch.randn(6, 6), torch.full((6, 6), fill).triu(1))
+    with pytest.warns(UserWarning, match="softmax"):
+        program = rushlight.export(
+            module, inputs, quantize="int8", calibration=[inputs], backend="ethos-u55-128"
+        )
+    actual = rushlight.load(program.buffer)(*inputs)
+    torch.testing.assert_close(actual, module(*inputs), rtol=0, atol=0.02)

@@ -208,3 +208,23 @@ def test_tensors_stay_integers_through_padding_pooling_and_concatenation(capsys,
         line.split()[1] for line in capsys.readouterr().err.splitlines() if line.startswith("  t")
     ]
     assert stored and all(dtype.startswith("int8") for dtype in stored)
+
+
+def test_a_nan_spoils_its_own_row_of_a_dynamic_layer():
+    x = torch.randn(3, 32)
+    model = rushlight.load(exported(nn.Linear(32, 2), x, quantize="int8-dynamic"))
+    x[1, 3] = torch.nan
+    assert model(x).isnan().all(1).tolist() == [False, True, False]
+
+
+def test_a_product_with_a_weight_that_stays_in_float_is_reported():
+    class Products(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(5, 4))
+
+        def forward(self, x):
+            return torch.einsum("bi,oi->bo", x, self.weight), self.weight @ x.T, x @ x.T
+
+    program = rushlight.export(Products(), (torch.randn(3, 4),), quantize="int8-dynamic")
+    assert list(program.quantization.in_float) == ["einsum", "matmul"]

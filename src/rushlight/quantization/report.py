@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
-from rushlight.quantization.layers import OTHER_WEIGHTED, WEIGHTED, is_within, weight_of
+from rushlight.quantization.layers import OTHER_WEIGHTED, PRODUCTS, WEIGHTED, is_within, weight_of
 from rushlight.quantization.lifting import is_conversion
 from rushlight.quantization.quantizers import KEPT, Int4Quantizer, LayerQuantizer
 
@@ -27,7 +27,7 @@ class Report:
 
     def note_objections(self, module: GraphModule, quantizer: Any, kept: Collection[str]) -> None:
         for node in graphs.all_nodes(module.graph):
-            if node.target in WEIGHTED or node.target in OTHER_WEIGHTED:
+            if node.target in WEIGHTED or node.target in OTHER_WEIGHTED or _has_weight(node):
                 node.meta[_REASON] = _objection(node, module, quantizer, kept)
 
     def note_results(self, module: GraphModule) -> None:
@@ -54,6 +54,17 @@ class Report:
             listed = f": {', '.join(names[:_SHOWN])}{more}" if ", as " in heading else ""
             lines.append(f"{len(names)} layer{'s' * (len(names) > 1)} in {heading}{listed}")
         return lines or ["The model has no layers with weights to quantize"]
+
+
+def _has_weight(node: Node) -> bool:
+    """Whether the node is a product with a parameter, or with a view of one."""
+
+    def is_stored(source: Node) -> bool:
+        while len(source.all_input_nodes) == 1:
+            (source,) = source.all_input_nodes
+        return source.op == "get_attr"
+
+    return node.target in PRODUCTS and any(map(is_stored, node.all_input_nodes))
 
 
 def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection[str]) -> str:

@@ -80,7 +80,8 @@ class NpuPartitioner(Partitioner):
         }:
             raise UnsupportedError(
                 f"{self.target} runs only int8, but this model's activations are float. Export "
-                'with quantize="int8" and calibration data (--quantize int8 --calibration DATA).'
+                'with quantize="int8" and calibration data (--quantize int8 --calibration DATA). '
+                "If you did, it has no layer that the target takes, outside keep_float."
             )
         reasons = self._objections(program)
         while True:

@@ -42,6 +42,9 @@ _INTEGER = {*RESCALING, *_SHARING, *_FIXED, *BATCH_NORMS, aten.pad.default} | ov
     *("sub", "mul", "bmm", "neg", "abs", "mean", "clamp_min", "clamp_max"),
     *("leaky_relu", "hardswish", "hardsigmoid", "gelu", "elu"),
 )
+_SOFTMAXES = overloads("softmax", "log_softmax")
+_MASKING = overloads("add", "sub", "masked_fill", "where")
+_BEFORE_SOFTMAX = _MASKING | _SHARING | overloads("mul", "div", "neg", "rsub", "expand", "to")
 
 
 class NpuQuantizer(Int8Quantizer):
@@ -67,10 +70,10 @@ class NpuQuantizer(Int8Quantizer):
         return model
 
     def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
-        integer = set(layers)
+        integer, masked = set(layers), _masked_scores(module)
         for node in module.graph.nodes:
             is_item = node.target is operator.getitem and node.args[0] in integer
-            if is_item or self._takes(node):
+            if is_item or (self._takes(node) and node not in masked):
                 integer.add(node)
         groups = regions.shared_places(module.graph, set(layers), integer, True, _sharers)
         return [(self._spec_of(group), group) for group in groups]
@@ -89,6 +92,21 @@ class NpuQuantizer(Int8Quantizer):
                     torch.int8, fixed.scale, fixed.zero, LEAST, GREATEST, torch.per_tensor_affine
                 )
         return self.activation_spec()
+
+
+def _masked_scores(module: GraphModule) -> set[Node]:
+    """Each softmax that may have a mask, and the arithmetic before it. No range holds a mask."""
+    masked: set[Node] = set()
+    for softmax in (node for node in module.graph.nodes if node.target in _SOFTMAXES):
+        region, pending = {softmax}, softmax.all_input_nodes
+        while pending:
+            node = pending.pop()
+            if node not in region and node.target in _BEFORE_SOFTMAX:
+                region.add(node)
+                pending += node.all_input_nodes
+        if any(node.target in _MASKING and len(node.all_input_nodes) > 1 for node in region):
+            masked |= region
+    return masked
 
 
 def _sharers(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType, is_float
 from rushlight.compiler.ir.expression import (
-    GREATEST_NUMBER,
+    GREATEST,
     Expr,
     Operand,
     apply,
@@ -189,7 +189,7 @@ def _parameters(
             at = [block * size + k for block, size, k in zip(i, extents, r, strict=True)]
             return sign(cast(x[at], FLOAT32))
 
-        return apply(at_least, reduce(GREATEST_NUMBER, extents, element), 0)
+        return apply(at_least, reduce(GREATEST, extents, element), 0)
 
     low = compute(grid, FLOAT32, lambda *i: -reach(Expr.__neg__, *i))
     high = compute(grid, FLOAT32, partial(reach, lambda value: value))
