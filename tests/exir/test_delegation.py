@@ -294,9 +294,13 @@ def test_a_submodule_that_would_need_its_own_result_is_refused_and_changes_nothi
     assert str(program.graph) == before
 
 
-def test_stock_runs_a_delegate_that_we_partition_and_emit():
+def test_stock_runs_a_delegate_that_we_partition_and_emit(monkeypatch):
     from executorch import exir
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    from rushlight.exir.backend import details
+
+    monkeypatch.setattr(details, "_BACKENDS", dict(details._BACKENDS))  # we have one of this name
 
     class XnnpackBackend(BackendDetails):
         @staticmethod

@@ -89,7 +89,7 @@ def with_residual(x, weight, bias):
 
 
 @cache
-def static_case():
+def static_case(channels):
     torch.manual_seed(0)
     pairs = [
         (Layer(F.linear, (37, 70)), integers(9, 70)),
@@ -104,7 +104,10 @@ def static_case():
         (Layer(conv(F.relu, padding=1), (21, 10, 3, 3), zero=-128), integers(2, 10, 5, 6)),
         (Layer(conv(padding="same"), (8, 3, 2, 2)), integers(1, 3, 6, 5)),
         (Layer(conv(groups=2, dilation=2), (10, 9, 2, 2)), integers(1, 18, 5, 5)),
-        (Layer(conv(groups=19, padding=1), (19, 1, 3, 3), extreme=True), integers(1, 19, 7, 9)),
+        (
+            Layer(conv(groups=channels, padding=1), (channels, 1, 3, 3), extreme=True),
+            integers(1, channels, 7, 9),
+        ),
         (
             Layer(conv(groups=8, stride=2, padding=2), (8, 1, 5, 5), asymmetric=True),
             integers(1, 8, 9, 9),
@@ -124,7 +127,8 @@ def assert_within_one_step(actual, expected):
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_static_layers_are_within_one_step(name):
-    program, inputs, expected = static_case()
+    # Bochs 2.7 doubles the displacement of an EVEX vpinsrb, which a remainder of 3 bytes uses.
+    program, inputs, expected = static_case(18 if isinstance(MACHINES[name], Bochs) else 19)
     artifact, (results,) = run_on(MACHINES[name], RECORDS[name], program, [inputs])
     assert_within_one_step(results, expected)
     kernels = artifact.methods["forward"].kernels

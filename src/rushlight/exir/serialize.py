@@ -17,6 +17,7 @@ from rushlight.formats import (
 from rushlight.formats.checks import require_type
 from rushlight.formats.cord import BytesLike
 from rushlight.formats.metadata import METADATA_KEY
+from rushlight.formats.named_data import data_of
 from rushlight.formats.pte import write_program
 
 _Entries = tuple[list[BytesLike], dict[str, DataEntry]]
@@ -74,7 +75,7 @@ def _payload(*sources: _Entries) -> DataPayload:
     for buffers, entries in sources:
         indices: dict[int, int] = {}
         for key, entry in entries.items():
-            data = entry.data_in(buffers, key)
+            data = data_of(entry, buffers, key)
             if key in named:
                 if kept[named[key].buffer_index] != data:
                     raise ExportError(f"The key {key!r} names two different pieces of data.")

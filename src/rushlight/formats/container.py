@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from rushlight.errors import FormatError, InputError
 from rushlight.formats.cord import BytesLike, Cord
-from rushlight.formats.named_data import DataPayload
+from rushlight.formats.named_data import DataPayload, data_of
 from rushlight.formats.schema import DataSegment
 
 K = TypeVar("K")
@@ -115,7 +115,7 @@ class SegmentWriter:
         alignments: dict[int, int] = {}
         for key, entry in payload.named_data.items():
             index = entry.buffer_index
-            buffers[index] = entry.data_in(payload.buffers, key)
+            buffers[index] = data_of(entry, payload.buffers, key)
             alignments[index] = math.lcm(alignments.get(index, 1), entry.alignment or 1)
         segments = {i: self.add(buffers[i], needed) for i, needed in alignments.items()}
         return {key: segments[entry.buffer_index] for key, entry in payload.named_data.items()}

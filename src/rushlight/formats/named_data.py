@@ -18,10 +18,12 @@ class DataEntry:
     alignment: int
     tensor_layout: TensorLayout | None
 
-    def data_in(self, buffers: Sequence[BytesLike], key: str) -> BytesLike:
-        if not 0 <= self.buffer_index < len(buffers):
-            raise InputError(f"{key!r} names buffer {self.buffer_index}, of {len(buffers)}")
-        return buffers[self.buffer_index]
+
+def data_of(entry: DataEntry, buffers: Sequence[BytesLike], key: str) -> BytesLike:
+    """A function, since the entry may be ExecuTorch's own."""
+    if not 0 <= entry.buffer_index < len(buffers):
+        raise InputError(f"{key!r} names buffer {entry.buffer_index}, of {len(buffers)}")
+    return buffers[entry.buffer_index]
 
 
 @dataclass
@@ -139,7 +141,7 @@ class NamedDataStore:
     def merge_named_data_store(self, other: NamedDataStoreOutput) -> None:
         """Add all of `other`, or none of it if a key conflicts."""
         additions = [
-            (key, byte_view(entry.data_in(other.buffers, key)), entry, tag)
+            (key, byte_view(data_of(entry, other.buffers, key)), entry, tag)
             for tag, entries in [(None, other.pte_data), *other.external_data.items()]
             for key, entry in entries.items()
         ]

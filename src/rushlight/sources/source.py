@@ -3,11 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.export import ExportedProgram
 
 from rushlight.exir import tracing
-from rushlight.exir.emit.program import by_method
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,4 @@ class Source:
 
     def methods(self) -> dict[str, ExportedProgram]:
         """Traced, if the model is a module."""
-        if not isinstance(self.model, torch.nn.Module):
-            return by_method(self.model)
-        return by_method(tracing.capture(self.model, self.args, self.kwargs, self.dynamic_shapes))
+        return tracing.methods_of(self.model, self.args, self.kwargs, self.dynamic_shapes)
