@@ -98,7 +98,7 @@ def table(heats: Sequence[Heat]) -> Table:
     engines, means = list(heats[0].seconds | heats[0].failures), mean_ratios(heats)
     result = figures_table(
         f"Milliseconds (and as a multiple of Rushlight's), threads: {heats[0].threads}",
-        ["model", *engines, "share of limit", "worst error"],
+        ["model", *engines, "share of float32 limit", "worst error"],
     )
     for heat in heats:
         ratios = heat.ratios()
