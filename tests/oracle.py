@@ -28,7 +28,7 @@ def exported(model, *inputs, dynamic=None, **options):
     return rushlight.export(model.eval(), inputs, dynamic_shapes=dynamic, **options).buffer
 
 
-def assert_matches(actual, expected, tolerance=None):
+def assert_matches(actual, expected, tolerance=None, least_scale=0.0):
     """Floats may differ by a share of the largest finite value; NaN and infinities must agree."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected)
@@ -38,7 +38,7 @@ def assert_matches(actual, expected, tolerance=None):
             continue
         theirs, allowed = theirs.detach(), 0.0
         if theirs.numel() and (theirs.is_floating_point() or theirs.is_complex()):
-            largest = theirs.abs().nan_to_num(0, 0, 0).max().item()
+            largest = max(theirs.abs().nan_to_num(0, 0, 0).max().item(), least_scale)
             allowed = largest * (tolerance or _TOLERANCE.get(theirs.real.dtype, 1e-5))
         torch.testing.assert_close(
             torch.as_tensor(ours),

@@ -14,6 +14,8 @@ from rushlight.compiler.target import host_targets
 
 SIZES = (1, 2, 3, 5, 7, 8, 9, 12, 16, 17, 31, 33)
 LEAST, MOST = 3, 21
+# Values are near 1, so a result that cancels to 0, as the mean of a norm does, is rounding noise.
+SCALE = 0.1
 STEPS = []
 
 
@@ -213,12 +215,14 @@ def check_graph(seed):
     for x in samples:
         expected = graph(x)
         try:
-            assert_matches(model(x), expected, 1e-4)
+            assert_matches(model(x), expected, 1e-4, SCALE)
         except rushlight.errors.InputError:
             assert x is not samples[0]  # torch.export narrowed the range to suit the example
             continue
         for run in guarded:
-            assert_matches(run([x.numpy()], [each.shape for each in expected]), expected, 1e-4)
+            assert_matches(
+                run([x.numpy()], [each.shape for each in expected]), expected, 1e-4, SCALE
+            )
         runs += 1
     return runs
 
