@@ -30,10 +30,6 @@ def is_static(*sizes: object) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def is_one(size: Size) -> bool:
-    return isinstance(size, int) and size == 1
-
-
 def same_shape(left: Sequence[Size], right: Sequence[Size]) -> bool:
     pairs = zip(left, right, strict=False)
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in pairs)

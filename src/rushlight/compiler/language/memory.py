@@ -57,11 +57,6 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Operand) -> None:
         (self + position).store(value)
 
-    def prefetch(self) -> None:
-        """Ask for this cache line in the second-level cache. Any address is safe."""
-        read, locality, data = (self.function.constant(flag, INT32) for flag in (0, 2, 1))
-        self.function.call("llvm.prefetch.p0", self, read, locality, data)
-
     def atomic_load(self) -> Value:
         kind, size = llvm_type(self.dtype), self.dtype.itemsize
         loaded = self.function.builder.load_atomic(self.llvm, "seq_cst", size, typ=kind)
