@@ -11,7 +11,7 @@ from torchao.quantization import quant_primitives as affine
 import rushlight
 from rushlight.errors import ExecutionError, UnsupportedError
 from rushlight.quantization.int4 import dequantize_int4, quantize_int4
-from rushlight.quantization.int8 import quantize_int8
+from rushlight.quantization.int8 import quantize_int8, round_to_int8
 
 ops = torch.ops.quantized_decomposed
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
@@ -123,6 +123,14 @@ def test_mixed_products_and_sums_match_executorchs_kernels(shapes_of_mixed_opera
     inputs = torch.randn(3, 8), weight, torch.rand(8), *terms
     program = exported(kernels, *inputs)
     assert_matches(rushlight.load(program)(*inputs), Stock(program)(*inputs))
+
+
+def test_an_outlier_coarsens_only_its_own_group():
+    x = torch.randn(2, 3, 96)
+    x[0, 0, 5], x[0, 1, :32], x[1, 0, 40], x[1, 1] = 1e4, 0, torch.nan, 1e-42
+    rounded = check(lambda x: round_to_int8(x, 32), x)(x)
+    assert (rounded - x)[0, 0, 32:].abs().max() < 0.02 and not rounded[0, 0, :5].any()
+    assert rounded.isnan().sum() == 32
 
 
 def test_int4_holds_the_even_column_in_the_low_half():

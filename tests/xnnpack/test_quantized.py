@@ -275,7 +275,7 @@ def test_writing_dynamic_int8():
 
 @pytest.mark.parametrize(
     ("quantizer", "reason"),
-    [(Int4Quantizer(), "not all positive"), (Int4Quantizer((), True, 16), "multiple of 32")],
+    [(Int4Quantizer(), "for_delegate=True"), (Int4Quantizer((), True, 16), "multiple of 32")],
 )
 def test_int4_that_xnnpack_cannot_run_is_refused(quantizer, reason):
     with pytest.raises(rushlight.Error, match=rf"(?s){reason}.*layers\.0"):

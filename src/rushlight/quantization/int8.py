@@ -1,8 +1,21 @@
-"""Eight-bit weights, with a scale for each output channel."""
+"""Eight bits: weights with a scale for each output channel, and activations in groups."""
 
 import torch
 
 _SMALLEST_SCALE = 1e-12
+
+
+@torch.library.custom_op("rushlight::round_to_int8", mutates_args=())
+def round_to_int8(x: torch.Tensor, group: int) -> torch.Tensor:
+    """`x` after a trip through int8. In each group along a row, the largest magnitude is 127."""
+    groups = x.unflatten(-1, (-1, group))
+    scales = (groups.abs().amax(-1, keepdim=True) / 127).clamp_(min=torch.finfo().smallest_normal)
+    return (groups * (1 / scales)).round_().mul_(scales).flatten(-2).contiguous()
+
+
+@round_to_int8.register_fake
+def _(x: torch.Tensor, group: int) -> torch.Tensor:
+    return x.new_empty(x.shape)
 
 
 def quantize_int8(weight: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:

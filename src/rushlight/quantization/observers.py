@@ -87,6 +87,18 @@ class PerTokenObserver(Rewriter):
         return call(decomposed.dequantize_per_token.default, (stored, *scheme, torch.float32))
 
 
+class PerGroupObserver(Rewriter):
+    """Each group along a row gets its own scale, so that an outlier coarsens only its group."""
+
+    def __init__(self, dtype: torch.dtype, group: int, **unused: Any) -> None:
+        super().__init__(dtype)
+        self.group = group
+
+    def dequantized(self, module: GraphModule, source: Node) -> Node:
+        rounding = torch.ops.rushlight.round_to_int8.default
+        return module.graph.call_function(rounding, (source, self.group))
+
+
 class Int8WeightObserver(Rewriter):
     def __init__(self, dtype: torch.dtype, ch_axis: int = 0, **unused: Any) -> None:
         super().__init__(dtype)

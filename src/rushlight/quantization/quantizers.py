@@ -63,6 +63,10 @@ def _by_source(reads: list[tuple[Node, Node]]) -> list[list[Any]]:
     return list(groups.values())
 
 
+def _width(layer: Node) -> int:
+    return graphs.attribute_of(weight_of(layer)).shape[1]
+
+
 class LayerQuantizer(Quantizer):
     """Quantizes each layer that it has no `objection` to."""
 
@@ -99,8 +103,7 @@ class LayerQuantizer(Quantizer):
 
     def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
         """Pairs of a spec and the places that share it."""
-        spec = _spec(observers.PerTokenObserver)
-        return [(spec, group) for group in _by_source([(n.args[0], n) for n in layers])]  # type: ignore[misc]
+        raise NotImplementedError
 
     def annotate(self, model: GraphModule) -> GraphModule:
         layers = [n for n in model.graph.nodes if n.target in WEIGHTED and not self.objection(n)]
@@ -158,7 +161,25 @@ class Int8Quantizer(LayerQuantizer):
 
 
 class DynamicInt8Quantizer(LayerQuantizer):
-    """int8 weights by channel in linear layers, whose inputs are quantized by row as they run."""
+    """int8 weights by channel in linear layers, whose inputs are quantized as they run.
+
+    An input has a range for each row, or a scale for each `group` of values if that divides a row.
+    """
+
+    def __init__(self, keep_float: Collection[str] = (), group: int | None = None) -> None:
+        super().__init__(keep_float)
+        if group is not None and (group <= 0 or group % 2):
+            raise ExportError(f"A group must hold a positive, even number of values, not {group}.")
+        self.input_group = group
+
+    def activations(self, module: GraphModule, layers: list[Node]) -> list[Any]:
+        shared = _by_source([(n.args[0], n) for n in layers])  # type: ignore[misc]
+        return [(self.input_spec(reads[0][1]), reads) for reads in shared]
+
+    def input_spec(self, layer: Node) -> QuantizationSpec:
+        if self.input_group is None or _width(layer) % self.input_group:
+            return _spec(observers.PerTokenObserver)
+        return _spec(observers.PerGroupObserver.with_args(group=self.input_group), -127, 127)
 
     def objection_to_kind(self, layer: Node) -> str | None:
         if layer.target in CONVOLUTIONS:
@@ -169,22 +190,22 @@ class DynamicInt8Quantizer(LayerQuantizer):
 class Int4Quantizer(DynamicInt8Quantizer):
     """As `DynamicInt8Quantizer`, with int4 weights in groups along each row, embeddings included.
 
-    Rows that `group` does not divide are int8. `for_delegate` keeps every scale positive.
+    Rows that `group` does not divide are int8. `for_delegate` keeps every scale positive, and gives
+    inputs a range for each row rather than a scale for each group.
     """
 
     def __init__(
         self, keep_float: Collection[str] = (), for_delegate: bool = False, group: int = int4.GROUP
     ) -> None:
-        super().__init__(keep_float)
-        if group <= 0 or group % 2:
-            raise ExportError(f"A group must hold a positive, even number of weights, not {group}.")
+        super().__init__(keep_float, group)
         self.for_delegate, self.group = for_delegate, group
+        self.input_group = None if for_delegate else group
 
     def objection_to_kind(self, layer: Node) -> str | None:
         return None if layer.target is EMBEDDING else super().objection_to_kind(layer)
 
     def weight_spec(self, layer: Node) -> QuantizationSpec:
-        if graphs.attribute_of(weight_of(layer)).shape[1] % self.group:
+        if _width(layer) % self.group:
             return super().weight_spec(layer)
         options = {"group": self.group, "signed_scales": not self.for_delegate}
         return _spec(observers.Int4WeightObserver.with_args(**options), -8, 7)

@@ -79,7 +79,8 @@ class XnnpackPartitioner(Partitioner):
         found, reasons = fusions_of(exported_program.graph, constants)
         fusions = {node: fusion for node, fusion in found.items() if self._wants(fusion)}
         graphs.refuse_nodes(
-            "ExecuTorch can run int4 weights only in XNNPACK, which cannot take these:",
+            "ExecuTorch can run int4 weights only in XNNPACK, which needs Int4Quantizer's "
+            "for_delegate=True, and cannot take these:",
             (
                 (reasons.get(node, "no delegated linear layer has them to itself"), node)
                 for node in order

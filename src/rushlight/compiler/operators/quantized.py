@@ -38,6 +38,7 @@ Rule: TypeAlias = Callable[[Expr, Expr], tuple[Expr, Operand]]
 """A scale and a zero point, from the least and greatest values, which are taken to include 0."""
 
 _EPSILON = float(np.finfo(np.float32).eps)
+_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
 def _decomposed(*names: str) -> Callable:
@@ -248,7 +249,7 @@ def choose_per_block(
     keepdim: bool = False,
 ) -> list[Tensor]:
     least, greatest = _limits(dtype_named(dtype, INT8), least, greatest)
-    eps = float(np.finfo(np.float32).smallest_normal) if eps is None else eps
+    eps = _SMALLEST_NORMAL if eps is None else eps
     half, middle = (greatest - least) / 2, int((greatest + least + 1) / 2)
     rules = {
         "ASYMMETRIC": _asymmetric(least, greatest, eps),
@@ -261,6 +262,22 @@ def choose_per_block(
     sizes = zip(parameters[0].shape, x.shape, strict=True)
     shape = [count for count, size in sizes if keepdim or count != 1 or size == 1]
     return [reshape(each, shape) for each in parameters]
+
+
+@operator("rushlight::round_to_int8.out")
+def round_to_int8(x: Tensor, group: int) -> Tensor:
+    """`x` after a trip through int8. In each group along a row, the largest magnitude is 127."""
+    require(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
+    require(isinstance(group, int) and group > 0, f"a group cannot have size {group}")
+    blocks = [*_rows(x)[:-1], group]
+
+    def scale(*i: Index) -> Expr:
+        reach = reduce(GREATEST, [group], lambda r: abs(x[(*i[:-1], i[-1] * group + r)]))
+        return apply(at_least, reach / 127, _SMALLEST_NORMAL)
+
+    scales = compute(_grid(x.shape, blocks), FLOAT32, scale)
+    stored = quantize(x, blocks, scales, None, -127, 127, INT8)
+    return dequantize(stored, blocks, scales, None)
 
 
 def _by_groups(
