@@ -12,8 +12,10 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import assertions, recurrent
@@ -21,6 +23,8 @@ from rushlight.exir.decompositions import decomposition_table
 from rushlight.exir.graphs import arguments_of, fake_mode_of, place
 
 aten = torch.ops.aten
+
+_REFINE_RANGES = ShapeEnv._refine_ranges
 
 
 @contextmanager
@@ -136,10 +140,24 @@ def _corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
 
     rules[operator] = broadcast_first
     try:
-        with recurrent.traced_as_scans(but=preserved):
+        refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
+        with refining, recurrent.traced_as_scans(but=preserved):
             yield
     finally:
         rules[operator] = rule
+
+
+def _refine_from_true_minima(shapes: ShapeEnv, relation: Any) -> None:
+    """Tracing takes every dynamic axis to be 2 or more, so from `start + length <= 8` it would
+    assert that `start <= 6`, and refuse a last step of one."""
+    symbols, ranges = relation.free_symbols, shapes.var_to_range
+    axes = [s for s in symbols if not shapes.is_unbacked_symint(s) and s in ranges]
+    assumed = {s: ranges[s] for s in axes if ranges[s].lower == 2 and len(axes) < len(symbols)}
+    ranges.update({s: ValueRanges(0, known.upper) for s, known in assumed.items()})
+    try:
+        _REFINE_RANGES(shapes, relation)
+    finally:
+        ranges.update({s: ranges[s] & known for s, known in assumed.items()})
 
 
 @contextmanager

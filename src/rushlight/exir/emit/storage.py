@@ -14,6 +14,7 @@ from torch.fx import Node
 from rushlight.errors import ExportError
 from rushlight.exir import graphs
 from rushlight.exir.emit.memory import align
+from rushlight.exir.state import is_blank
 from rushlight.formats.named_data import BufferPool
 from rushlight.formats.scalar_types import ScalarType, dtype_named, scalar_type
 
@@ -63,6 +64,8 @@ class Storage:
 
     def data_index(self, item: Stored) -> int:
         """The item's index among the constants or initial states, where it goes on first use."""
+        if item.mutable and is_blank(item.tensor):
+            return 0
         if item.index is None:
             data = bytes_of(item.tensor)
             # State is copied now, since running the user's module would change it.

@@ -1,0 +1,1 @@
+"""Language models: export them from transformers, and run them without PyTorch."""
