@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rushlight.compiler.artifact import Artifact, Slot
+from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
 from rushlight.compiler.emit.bridge import add_bridge
 from rushlight.compiler.emit.entries import Emitter
 from rushlight.compiler.emit.objects import new_module, object_code
@@ -72,30 +72,74 @@ def compile_program(
     show: Callable[[str, str], None] | None = None,
 ) -> Artifact:
     """`skip` names optimisations to leave out. `show` gets each stage's name and its result."""
+    graphs = _optimise(file, target, skip, show)
+    weight_bytes = plan_weights(graphs.methods)
+    emitter = Emitter(new_module(target), target)
+    entries = _entries(emitter, graphs.methods, "")
+    preparation = emitter.entry(graphs.prepare, "prepare")
+    if show:
+        show("emit", str(emitter.module))
+    objects, sources = (object_code(emitter.module, target),), _sources(graphs.prepare)
+    return Artifact(objects, entries, preparation, sources, weight_bytes, file.metadata.properties)
+
+
+def compile_for_device(
+    file: ProgramFile, target: Target, host: Target, prefix: str
+) -> tuple[Artifact, Artifact]:
+    """The methods for `target`, and an artifact whose `prepare` packs their weights on `host`.
+
+    The methods' symbols start with `prefix`, and stay inside the library that they are linked in.
+    """
+    graphs = _optimise(file, target, (), None)
+    weight_bytes = plan_weights(graphs.methods)
+    emitter = Emitter(new_module(target), target)
+    entries = _entries(emitter, graphs.methods, prefix)
+    for entry in entries.values():
+        emitter.module.get_global(entry.symbol).linkage = "hidden"
+    # The tiles of constant products are already chosen, in the target's lanes.
+    host = host._replace(lanes=target.lanes)
+    packer = Emitter(new_module(host), host)
+    preparation = packer.entry(graphs.prepare, "prepare")
+    packing = Artifact(
+        (object_code(packer.module, host),),
+        {},
+        preparation,
+        _sources(graphs.prepare),
+        weight_bytes,
+        file.metadata.properties,
+    )
+    objects = (object_code(emitter.module, target),)
+    return packing._replace(objects=objects, methods=entries), packing
+
+
+def _optimise(
+    file: ProgramFile,
+    target: Target,
+    skip: Collection[str],
+    show: Callable[[str, str], None] | None,
+) -> Graphs:
     optional = [each.name for each in PASSES if each.optional]
     if unknown := set(skip).difference(optional):
         raise InputError(f"only {', '.join(optional)} can be skipped, not {', '.join(unknown)}")
     graphs = Graphs(lift(file), Method("(prepare)", [], Slot.FIRST_FREE), target)
-    methods, prepare = graphs.methods, graphs.prepare
     for name, run, _ in (Pass("lift", lambda graphs: None), *PASSES):
         if name not in skip:
             run(graphs)
             if show:
-                show(name, "\n".join(map(str, (prepare, *methods))))
+                show(name, "\n".join(map(str, (graphs.prepare, *graphs.methods))))
+    return graphs
 
-    weight_bytes = plan_weights(methods)
-    emitter = Emitter(new_module(target), target)
-    entries = {m.name: emitter.entry(m, f"method_{n}") for n, m in enumerate(methods)}
-    preparation = emitter.entry(prepare, "prepare")
-    if show:
-        show("emit", str(emitter.module))
-    sources = {
+
+def _entries(emitter: Emitter, methods: list[Method], prefix: str) -> dict[str, Entry]:
+    return {m.name: emitter.entry(m, f"{prefix}method_{n}") for n, m in enumerate(methods)}
+
+
+def _sources(prepare: Method) -> dict[int, Source]:
+    return {
         tensor.place.buffer.slot: tensor.definition.source
         for tensor in prepare.tensors
         if isinstance(tensor.definition, Stored) and tensor.place
     }
-    objects = (object_code(emitter.module, target),)
-    return Artifact(objects, entries, preparation, sources, weight_bytes, file.metadata.properties)
 
 
 def compile_support(target: Target) -> bytes:

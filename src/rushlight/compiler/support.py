@@ -14,6 +14,8 @@ class Pool(IntEnum):
     WAIT = 1
     """A function that takes a worker's `LOCK` and 1, and blocks until it is woken."""
     WAKE = 2
+    STOP = 3
+    """Once this is set, a worker that is woken returns."""
     KERNEL = LINE
     CONTEXT = LINE + 1
     TABLE = LINE + 2

@@ -39,7 +39,7 @@ class Executable:
         self.turn = threading.RLock()
         """The methods share the arena and may share state, so their calls take turns."""
         self.is_running = False
-        self._weights = allocate(artifact.weight_bytes, "the weights")
+        self.weights = allocate(artifact.weight_bytes, "the weights")
         self._workspace = self._new_workspace(entries)
         POOL.grow(threads)
         self._prepare(stored)
@@ -55,7 +55,7 @@ class Executable:
     ) -> np.ndarray:
         context = allocate(8 * entry.slots, "a method").view(np.int64)
         context[[Slot.ARENA, Slot.SCRATCH]] = [address_of(a) for a in workspace or self._workspace]
-        context[Slot.WEIGHTS] = address_of(self._weights)
+        context[Slot.WEIGHTS] = address_of(self.weights)
         context[Slot.SCRATCH_BYTES] = entry.scratch_bytes
         context[Slot.THREADS] = self.threads
         context[Slot.SEED] = int.from_bytes(os.urandom(7))

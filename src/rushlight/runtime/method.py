@@ -10,7 +10,7 @@ import numpy as np
 
 from rushlight.compiler.artifact import Port, Slot
 from rushlight.compiler.support import BRIDGE, MISMATCH
-from rushlight.errors import Error, ExecutionError, FormatError, InputError
+from rushlight.errors import Error, ExecutionError, InputError
 from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.arguments import Parameters, any_from_torch, as_array, check_fixed, to_torch
@@ -19,7 +19,7 @@ from rushlight.runtime.executable import REENTERED, Executable, failure
 from rushlight.runtime.native import address_of, allocate
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import POOL, support_library
-from rushlight.runtime.trees import LEAF, Tree, parse_tree
+from rushlight.runtime.trees import LEAF, result_tree
 
 _METH_FASTCALL = 0x80
 _NAME = ctypes.create_string_buffer(b"rushlight_method")
@@ -75,17 +75,7 @@ class Method:
         self._native = _bridge(executable.library.address(entry.symbol), context, arrays + computed)
         self._parameters = Parameters(signature, name)
         self._direct = self._parameters.are_arrays and not signature.mutations
-        self._tree, self._hidden = self._result_tree()
-
-    def _result_tree(self) -> tuple[Tree, int]:
-        """The structure of the module's results, and how many mutated inputs come before them."""
-        signature, count = self.signature, len(self.signature.outputs)
-        if not signature.output_tree:
-            return (LEAF if count == 1 else Tree(list, (LEAF,) * count)), 0
-        tree = parse_tree(signature.output_tree, f"the results of {self.name!r}")
-        if tree.leaves > count:
-            raise FormatError(f"the structure of the results of {self.name!r} is damaged")
-        return tree, min(len(signature.mutations), count - tree.leaves)
+        self._tree, self._hidden = result_tree(signature, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         results = self._run(args) if self._direct and not kwargs else None

@@ -104,7 +104,7 @@ class Program:
             artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
         else:
             artifact = cached(self._bytes, self.target, lambda: self._compile([], []))
-        return Executable(artifact, self._read, self.threads)
+        return Executable(artifact, self.read, self.threads)
 
     def _compile(self, skip: list[str], shown: list[str]) -> Artifact:
         file = self.file  # a bad file is refused before the compiler is imported
@@ -117,7 +117,7 @@ class Program:
 
         return compile_program(file, self.target, skip, show if any(shown) else None)
 
-    def _read(self, source: Source) -> memoryview:
+    def read(self, source: Source) -> memoryview:
         if source.key is None:
             return self._bytes[source.offset : source.offset + source.size]
         layout = TensorLayout(ScalarType(source.scalar_type), [*source.sizes], [*source.dim_order])

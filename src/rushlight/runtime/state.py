@@ -12,6 +12,12 @@ from rushlight.runtime.native import address_of, allocate
 _SHARED_ARENA = 2
 
 
+def identity(method: str, state: State) -> object:
+    """Equal for the states that are one tensor."""
+    owner = None if state.memory_id == _SHARED_ARENA else method
+    return owner, state.memory_id, state.offset, state.size
+
+
 class StateStore:
     """State in a caller's memory manager, where the file planned it, or else in our own arrays."""
 
@@ -20,8 +26,7 @@ class StateStore:
         self._held: dict[object, tuple[State, np.ndarray]] = {}
 
     def storage(self, method: str, state: State) -> np.ndarray:
-        owner = None if state.memory_id == _SHARED_ARENA else method
-        key = owner, state.memory_id, state.offset, state.size
+        key = identity(method, state)
         if key not in self._held:
             self._held[key] = state, self._new_storage(state)
             self._fill(*self._held[key], untouched=self._memory is None)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rushlight.compiler.artifact import Signature
 from rushlight.errors import FormatError, InputError
 
 
@@ -51,6 +52,17 @@ def parse_tree(spec: str, what: str) -> Tree:
         return _from_tokens(iter(re.findall(r"'[^']*':|\d+:|[TLDN]\d+(?:#\d+)*|\$", spec)))
     except (ValueError, LookupError, TypeError, StopIteration, RuntimeError):
         raise FormatError(f"the structure of {what} is damaged") from None
+
+
+def result_tree(signature: Signature, method: str) -> tuple[Tree, int]:
+    """The structure of the module's results, and how many mutated inputs come before them."""
+    count = len(signature.outputs)
+    if not signature.output_tree:
+        return (LEAF if count == 1 else Tree(list, (LEAF,) * count)), 0
+    tree = parse_tree(signature.output_tree, f"the results of {method!r}")
+    if tree.leaves > count:
+        raise FormatError(f"the structure of the results of {method!r} is damaged")
+    return tree, min(len(signature.mutations), count - tree.leaves)
 
 
 def _from_json(node: dict[str, Any]) -> Tree:

@@ -20,10 +20,14 @@ _SPINS = 2000
 """Some tens of microseconds: longer than the gap between kernels, short on a shared core."""
 
 
-def add_pool(module: ir.Module, target: Target) -> None:
+def add_pool(module: ir.Module, target: Target, public: bool = True) -> tuple[Function, Function]:
+    """The function that runs a kernel in parallel, and the one that a worker runs."""
     drain = _drain(Function(module, target, "drain", 3))
-    _parallel(Function(module, target, PARALLEL, 4, public=True), drain)
-    _work(Function(module, target, WORK, 2, public=True), drain)
+    parallel = Function(module, target, PARALLEL, 4, public)
+    work = Function(module, target, WORK, 2, public)
+    _parallel(parallel, drain)
+    _work(work, drain)
+    return parallel, work
 
 
 def _worker(pool: Pointer, number: Value) -> Pointer:
@@ -111,7 +115,7 @@ def _parallel(function: Function, drain: Function) -> None:
 
 
 def _work(function: Function, drain: Function) -> None:
-    """(pool, thread): serve for ever."""
+    """(pool, thread): serve until stopped."""
     address, me = function.parameters
     pool = Pointer.at(address, INT64)
     worker, spins = _worker(pool, me), Variable(function.constant(0))
@@ -133,4 +137,6 @@ def _work(function: Function, drain: Function) -> None:
             with function.when(must_wait.get()):
                 blocking = function.constant(1, INT32)
                 function.call(pool[Pool.WAIT], worker[Worker.LOCK], blocking, returns=INT32)
+                with function.when((pool + Pool.STOP).atomic_load().ne(0)):
+                    function.finish()
     function.finish()

@@ -60,7 +60,8 @@ def multiply_integers(method: Method, target: Target) -> None:
         if formula is None or len(formula.reductions) != 1:
             continue
         (dot,) = formula.reductions
-        if dot.reducer is not DOT:
+        # A constant may be folded on another processor, which lacks the target's instruction.
+        if dot.reducer is not DOT or tensor.constant:
             continue
         depth, operands = split(dot.axes, dot.operands)
         left, right = map(as_dequantized, operands)
