@@ -2,7 +2,8 @@
 
 Each function of an artifact takes the address of a *context*, an array of 64-bit words, and
 returns 0 or the number of a problem. The first words are those of `Slot`. The compiler hands out
-the rest, for the addresses of tensors and for sizes that are known only at run time.
+the rest, for the addresses of tensors and for sizes that are known only at run time. The argument
+and the result are as wide as the target's addresses; the context's words are 64 bits everywhere.
 """
 
 from enum import IntEnum

@@ -47,6 +47,10 @@ def is_signed(dtype: DType) -> bool:
     return dtype.kind == "i"
 
 
+def unsigned_type(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
 def working_type(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: 16-bit floats are only stored."""
     return FLOAT32 if dtype in HALVES else dtype

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from rushlight.compiler.dtypes import INT32, INT64, DType
 from rushlight.errors import InputError
 
 
@@ -37,6 +38,10 @@ class Target(NamedTuple):
     """The cache that each core has to itself, on the smaller processors of the kind."""
     dots: tuple[Dot, ...]
     """Best first. The last takes one row."""
+    threaded: bool = True
+    """Whether kernels may be handed to a pool. If not, entries call them directly."""
+    abi: str = ""
+    """LLVM's name for the calling convention, where the triple leaves it open."""
 
     def lanes_of(self, itemsize: int) -> int:
         return max(self.lanes * 4 // max(itemsize, 4), 1)
@@ -44,6 +49,15 @@ class Target(NamedTuple):
     @property
     def architecture(self) -> str:
         return _architecture(self.triple)
+
+    @property
+    def word(self) -> DType:
+        """The type of addresses, and of the indices that fit it."""
+        return INT64 if "64" in self.architecture else INT32
+
+    @property
+    def bare_metal(self) -> bool:
+        return "none" in self.triple.split("-")
 
 
 def _architecture(triple: str) -> str:

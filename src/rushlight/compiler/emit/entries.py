@@ -26,6 +26,8 @@ from rushlight.compiler.target import Target
 
 # Instructions, below which handing work to another core costs more than it saves.
 _WORTH_THREADS = 8000
+# An entry runs each instruction once, and optimising it would cost more than all the kernels.
+_UNOPTIMISED = ("noinline", "optnone")
 
 
 class Emitter:
@@ -35,12 +37,22 @@ class Emitter:
         self.module, self.target = module, target
         self.chooser = Chooser(target)
         self._functions: dict[object, Function] = {}
-        self.dispatch = self._dispatcher()
+        self._dispatch = self._dispatcher() if target.threaded else None
 
     def entry(self, method: Method, symbol: str) -> Entry:
         return _EntryWriter(self, method, symbol).write()
 
-    def function_for(self, group: list[Launch]) -> Function:
+    def run(self, caller: Function, group: list[Launch], tasks: Value, work: Value) -> None:
+        """Have an entry run all the tasks of a group."""
+        context, code = caller.parameters[0], self._function_for(group)
+        table = caller.table([word for each in group for word in each.operands.addresses()])
+        if self._dispatch:
+            caller.call(self._dispatch, context, caller.address_of(code), table, tasks, work)
+        else:
+            scratch = caller.word(Pointer.at(context, INT64)[Slot.SCRATCH])
+            caller.call(code, context, table, 0, caller.word(tasks), scratch)
+
+    def _function_for(self, group: list[Launch]) -> Function:
         """For several kernels, a function that runs the same share of each."""
         members = tuple((each.kernel, len(each.operands.tensors), each.tasks) for each in group)
         if len(members) == 1:
@@ -51,9 +63,9 @@ class Emitter:
             context, table, begin, end, scratch = function.parameters
             code = Evaluator(function, Pointer.at(context, INT64), (), lambda *failure: None)
             for kernel, operand_count, tasks in members:
-                share = (n * code.value(tasks) / code.value(_shares(group)) for n in (begin, end))
+                share = (n * code.word(tasks) / code.word(_shares(group)) for n in (begin, end))
                 function.call(self._kernel(kernel, operand_count), context, table, *share, scratch)
-                table += 16 * operand_count
+                table += 2 * self.target.word.itemsize * operand_count
             function.finish()
         return self._functions[members]
 
@@ -61,9 +73,13 @@ class Emitter:
         if kernel not in self._functions:
             name = f"{kernel.name}.{len(self._functions)}"
             function = self._functions[kernel] = Function(self.module, self.target, name, 5)
-            context, table = (Pointer.at(each, INT64) for each in function.parameters[:2])
+            context = Pointer.at(function.parameters[0], INT64)
+            table = Pointer.at(function.parameters[1], self.target.word)
             begin, end, scratch = function.parameters[2:]
-            operands = [context[table[2 * n]] + table[2 * n + 1] for n in range(operand_count)]
+            operands = [
+                function.word(context[table[2 * n]]) + table[2 * n + 1]
+                for n in range(operand_count)
+            ]
 
             def fail(number: int, details: Sequence[Value]) -> None:
                 context[Slot.FAILURE] = number
@@ -94,7 +110,7 @@ def _shares(group: list[Launch]) -> Index:
 
 def _record(context: Pointer, details: Sequence[Value]) -> None:
     for number, detail in enumerate(details):
-        context[Slot.DETAIL + number] = detail
+        context[Slot.DETAIL + number] = detail.astype(INT64)
 
 
 def _tensor_ports(ports: Any) -> Iterator[Port]:
@@ -109,9 +125,8 @@ class _EntryWriter:
     def __init__(self, emitter: Emitter, method: Method, symbol: str) -> None:
         self._emitter, self._method, self._symbol = emitter, method, symbol
         self._function = Function(emitter.module, emitter.target, symbol, 1, public=True)
-        # It runs each instruction once, and optimising it would cost more than all the kernels.
-        self._function.llvm.attributes.add("noinline")
-        self._function.llvm.attributes.add("optnone")
+        for attribute in ("optsize", "minsize") if emitter.target.bare_metal else _UNOPTIMISED:
+            self._function.llvm.attributes.add(attribute)
         self._context = Pointer.at(self._function.parameters[0], INT64)
         self._problems: list[Problem] = []
         self._callbacks: list[Callback] = []
@@ -178,10 +193,7 @@ class _EntryWriter:
     def _launch(self, group: list[Launch]) -> None:
         function, (kernel, operands, _) = self._function, group[0]
         self._kernels += [launch.kernel for launch in group]
-        code = function.address_of(self._emitter.function_for(group))
-        tasks, work = self._evaluate(_shares(group), kernel.work)
-        table = function.table([word for each in group for word in each.operands.addresses()])
-        function.call(self._emitter.dispatch, function.parameters[0], code, table, tasks, work)
+        self._emitter.run(function, group, *self._evaluate(_shares(group), kernel.work))
         if operands.problems:
             failure = self._context[Slot.FAILURE]
             with function.when(failure.ne(0)):

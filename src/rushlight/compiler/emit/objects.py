@@ -19,8 +19,9 @@ def object_code(module: ir.Module, target: Target) -> bytes:
         cpu=target.cpu,
         features=",".join(f"+{name}" for name in target.features),
         opt=2,
-        reloc="pic",
+        reloc="static" if target.bare_metal or target.architecture == "wasm32" else "pic",
         codemodel="small",
+        abiname=target.abi,
     )
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     parsed.data_layout = str(machine.target_data)

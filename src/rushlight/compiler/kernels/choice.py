@@ -64,7 +64,7 @@ class Chooser:
         for step in method.steps:
             for launch in self._launches(step):
                 group = planned[-1] if planned else None
-                if isinstance(group, list) and launch.may_join(group[0]):
+                if self._target.threaded and isinstance(group, list) and launch.may_join(group[0]):
                     group.append(launch)
                 else:
                     planned.append([launch])

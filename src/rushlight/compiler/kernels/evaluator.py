@@ -11,7 +11,7 @@ from functools import reduce
 from operator import add, mul
 from typing import Any
 
-from rushlight.compiler.dtypes import INT64, UINT64, extremes
+from rushlight.compiler.dtypes import INT64, UINT64, DType, extremes, unsigned_type
 from rushlight.compiler.ir.expression import (
     DOT,
     Apply,
@@ -95,7 +95,7 @@ class Evaluator:
 
     def bind(self, value: Value, extent: Index) -> Index:
         """An index for a value that is known to be below `extent`."""
-        return 0 if extent == 1 else self._name(fresh_axis(extent), value)
+        return 0 if extent == 1 else self._name(fresh_axis(extent), self.function.word(value))
 
     def hold(self, value: Value) -> Expr:
         return self._name(Held(value.dtype, object(), lane(value.lanes)), value)
@@ -113,7 +113,7 @@ class Evaluator:
             yield 0
             return
         ends = (start, extent if stop is None else stop)
-        with self.function.loop(*(self.value(end) for end in ends)) as counter:
+        with self.function.loop(*map(self.word, ends)) as counter:
             yield self.bind(counter, extent)
 
     @contextmanager
@@ -139,7 +139,7 @@ class Evaluator:
             indices = []
             for extent in reversed(extents[1:]):
                 outer = self._quotient(position, extent, natural=True)
-                indices.append(self.bind(position - outer * self.value(extent), extent))
+                indices.append(self.bind(position - outer * self.word(extent), extent))
                 position = outer
             yield [self.bind(position, extent) for extent in extents[:1]] + indices[::-1]
 
@@ -152,13 +152,13 @@ class Evaluator:
         """
         whole, rest = extent // lanes, extent % lanes
         if whole != 0:
-            last = None if stop is None else values.at_most(self.value(stop), self.value(whole))
+            last = None if stop is None else values.at_most(self.word(stop), self.word(whole))
             with self.loop(whole, start, last) as vector:
                 yield vector * lanes + lane(lanes)
         if rest != 0:
             with ExitStack() as tail:
                 if stop is not None:
-                    tail.enter_context(self.function.when(self.value(stop) > self.value(whole)))
+                    tail.enter_context(self.function.when(self.word(stop) > self.word(whole)))
                 within = (
                     lane(rest) if isinstance(rest, int) else tail.enter_context(self.loop(rest))
                 )
@@ -166,11 +166,28 @@ class Evaluator:
 
     def value(self, term: "Term | int | Value") -> Value:
         if not isinstance(term, Term):
-            return self.function.value(term)
+            return (
+                term if isinstance(term, Value) else self.function.constant(term, self._type(term))
+            )
         if term not in self._values:
             with self.function.within(self._scope(term)):
                 self._values[term] = self._compute(term)
         return self._values[term]
+
+    def word(self, index: "Index | Value") -> Value:
+        """An index that counts things in memory, and so fits the target's word."""
+        return self.function.word(self.value(index))
+
+    def _type(self, *indices: Index) -> DType:
+        """The target's word, unless one of the indices may exceed it."""
+        word = self.function.target.word
+        least, greatest = extremes(word)
+        fits = word == INT64 or all(least < lower(i) and upper(i) <= greatest for i in indices)
+        return word if fits else INT64
+
+    def _exactly(self, *indices: Index) -> list[Value]:
+        """The indices in one type, which holds them all."""
+        return [self.value(index).astype(self._type(*indices)) for index in indices]
 
     def store(self, destination: Read, value: Value) -> None:
         across = lane_of(destination)
@@ -237,48 +254,50 @@ class Evaluator:
             case Reduce():
                 return self._reduce(term)
             case Position():
-                return self.value(term.args[1])
+                return self.value(term.args[1]).astype(INT64)
             case Check():
                 condition = self.value(term.args[1])
                 with function.when((~condition).any()):
                     self._fail(term.args[2], ())
                 return condition
             case Lookup():
-                return self._lookup(*term.args)
+                return self._lookup(*term.args).astype(self._type(term))
             case Polynomial():
                 return self._polynomial(term)
             case Quotient():
                 dividend, divisor = term.args
-                return self._quotient(self.value(dividend), divisor, lower(dividend) >= 0)
+                exact, _ = self._exactly(dividend, divisor)
+                return self._quotient(exact, divisor, lower(dividend) >= 0).astype(self._type(term))
             case Minimum():
-                return values.at_most(self.value(term.args[0]), self.value(term.args[1]))
+                return values.at_most(*self._exactly(*term.args)).astype(self._type(term))
             case Lane():
                 return function.lane_numbers(upper(term.extent))
             case Symbol():
-                return self._context[term.slot]
+                return self._context[term.slot].astype(self._type(term))
         raise AssertionError(f"{term} is not bound")
 
     def _polynomial(self, polynomial: Polynomial) -> Value:
-        outer, inner = self._peel(polynomial)
+        # Parts may wrap around in a type that holds the whole.
+        (outer, inner), dtype = self._peel(polynomial), self._type(polynomial)
         if outer != 0:
-            return self.value(outer) + self.value(inner)
+            return self.value(outer).astype(dtype) + self.value(inner).astype(dtype)
         addends = []
         for monomial, factor in polynomial.terms.items():
-            atoms: Value = reduce(mul, [self.value(atom) for atom in monomial])
+            atoms: Value = reduce(mul, [self.value(atom).astype(dtype) for atom in monomial])
             addends.append(atoms if factor == 1 else atoms * factor)
         return reduce(add, addends)
 
     def _quotient(self, dividend: Value, divisor: Index, natural: bool) -> Value:
         # A divisor is 0 only in a loop that never runs, but its quotient may have left that loop.
-        safe = (
-            self.value(divisor) if lower(divisor) > 0 else values.at_least(self.value(divisor), 1)
-        )
+        safe = self.value(divisor).astype(dividend.dtype)
+        safe = safe if lower(divisor) > 0 else values.at_least(safe, 1)
         if natural:
-            return (dividend.astype(UINT64) / safe.astype(UINT64)).astype(INT64)
+            unsigned = unsigned_type(dividend.dtype)
+            return (dividend.astype(unsigned) / safe.astype(unsigned)).astype(dividend.dtype)
         return values.floor_divide(dividend, safe)
 
     def _lookup(self, data: Expr, extent: Index, wraps: bool, problem: int) -> Value:
-        given, size = self.value(data), self.value(extent)
+        given, size = self.value(data), self.value(extent).astype(INT64)
         index = values.where(given < 0, given + size, given) if wraps else given
         outside = index.astype(UINT64) >= size.astype(UINT64)
         with self.function.when(outside.any()):

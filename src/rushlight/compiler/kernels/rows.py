@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rushlight.compiler.ir.expression import as_expr
 from rushlight.compiler.ir.index import Axis, Index, Symbolic, product
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.evaluator import Evaluator
@@ -31,5 +32,8 @@ class Rows(Kernel):
         point = dict(zip(self._call.axes, task, strict=True))
         self._call.function(
             *(code.pointer(substitute(row, point)) for row in self._call.rows),
-            *(code.value(a) if isinstance(a, int | Symbolic) else a for a in self._call.arguments),
+            *(
+                code.value(as_expr(a)) if isinstance(a, int | Symbolic) else a
+                for a in self._call.arguments
+            ),
         )

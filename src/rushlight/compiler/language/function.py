@@ -25,12 +25,12 @@ class Scope:
 
 
 class Function:
-    """A function under construction. Its parameters and result are 64-bit words."""
+    """A function under construction. Its parameters and result are the target's words."""
 
     def __init__(
         self, module: ir.Module, target: Target, name: str, parameters: int, public: bool = False
     ) -> None:
-        word = llvm_type(INT64)
+        word = llvm_type(target.word)
         self.module = module
         self.target = target
         self.llvm = ir.Function(module, ir.FunctionType(word, [word] * parameters), name)
@@ -39,7 +39,7 @@ class Function:
         self.frame = ir.IRBuilder(self._block())
         self.scope = Scope(ir.IRBuilder(self._block()), 0)
         self.frame.position_before(self.frame.branch(self.builder.block))
-        self.parameters = [Value(self, parameter, INT64) for parameter in self.llvm.args]
+        self.parameters = [Value(self, parameter, target.word) for parameter in self.llvm.args]
 
     @property
     def builder(self) -> ir.IRBuilder:
@@ -57,12 +57,20 @@ class Function:
             return operand
         return self.constant(operand, dtype)
 
+    def word(self, operand: Value | int) -> Value:
+        """An integer that is known to fit the target's word, in that type."""
+        dtype = self.target.word
+        return (
+            operand.astype(dtype) if isinstance(operand, Value) else self.constant(operand, dtype)
+        )
+
     def lane_numbers(self, lanes: int) -> Value:
-        return Value(self, ir.Constant(llvm_type(INT64, lanes), list(range(lanes))), INT64, lanes)
+        word = self.target.word
+        return Value(self, ir.Constant(llvm_type(word, lanes), list(range(lanes))), word, lanes)
 
     def table(self, words: Sequence[int]) -> Value:
-        """The address of a constant array of 64-bit words."""
-        kind = ir.ArrayType(llvm_type(INT64), len(words))
+        """The address of a constant array of words."""
+        kind = ir.ArrayType(llvm_type(self.target.word), len(words))
         data = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
         data.initializer = ir.Constant(kind, list(words))
         data.global_constant, data.linkage = True, "private"
@@ -85,10 +93,12 @@ class Function:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int) -> Iterator[Value]:
+        """The counter has the type of its ends, which is int64 for Python's numbers."""
         body, after = self._nested(), self._block()
         top = body.builder.block
-        counter = Value(self, body.builder.phi(llvm_type(INT64)), INT64)
-        first, end = self.value(start), self.value(stop)
+        dtype = next((each.dtype for each in (start, stop) if isinstance(each, Value)), INT64)
+        counter = Value(self, body.builder.phi(llvm_type(dtype)), dtype)
+        first, end = self.value(start, dtype), self.value(stop, dtype)
         with self.within(body):
             yield counter
             following = counter + 1
@@ -133,7 +143,7 @@ class Function:
 
     def finish(self, result: Value | int = 0) -> None:
         """Return from the function."""
-        self.builder.ret(self.value(result).llvm)
+        self.builder.ret(self.word(result).llvm)
 
     def call(
         self,
@@ -143,11 +153,11 @@ class Function:
         lanes: int = 1,
     ) -> Value:
         """Call a symbol by name, a function of this module, or an address."""
-        passed = [(self.value(each) if isinstance(each, int) else each).llvm for each in arguments]
+        passed = [(self.word(each) if isinstance(each, int) else each).llvm for each in arguments]
         result = ir.VoidType() if returns is None else llvm_type(returns, lanes)
         signature = ir.FunctionType(result, [each.type for each in passed])
         if isinstance(callee, Function):
-            target, returns = callee.llvm, INT64
+            target, returns = callee.llvm, self.target.word
         elif isinstance(callee, str):
             target = self.module.globals.get(callee) or ir.Function(self.module, signature, callee)
         else:

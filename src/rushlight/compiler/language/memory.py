@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
-from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8, DType, real_type
+from rushlight.compiler.dtypes import BOOL, INT32, UINT8, DType, real_type
 from rushlight.compiler.language.values import Operand, Value, llvm_constant, llvm_type
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ POINTER = ir.PointerType()
 
 
 class Pointer:
-    """The address of elements of one type. Tables hold addresses as 64-bit integers."""
+    """The address of elements of one type. Tables hold addresses as integers."""
 
     def __init__(self, function: "Function", llvm: ir.Value, dtype: DType) -> None:
         self.function = function
@@ -29,8 +29,10 @@ class Pointer:
         return Pointer(function, function.builder.inttoptr(address.llvm, POINTER), dtype)
 
     def address(self) -> Value:
-        word = self.function.builder.ptrtoint(self.llvm, llvm_type(INT64))
-        return Value(self.function, word, INT64)
+        word = self.function.target.word
+        return Value(
+            self.function, self.function.builder.ptrtoint(self.llvm, llvm_type(word)), word
+        )
 
     def cast(self, dtype: DType) -> "Pointer":
         return Pointer(self.function, self.llvm, dtype)
@@ -38,7 +40,7 @@ class Pointer:
     def __add__(self, elements: Value | int) -> "Pointer":
         if isinstance(elements, int) and elements == 0:
             return self
-        step = self.function.value(elements).llvm
+        step = self.function.word(elements).llvm
         moved = self.function.builder.gep(self.llvm, [step], source_etype=llvm_type(self._stored))
         return Pointer(self.function, moved, self.dtype)
 
