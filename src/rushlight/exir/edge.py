@@ -65,6 +65,7 @@ def normalise(program: ExportedProgram) -> None:
         assertions.make_scalar,
         _address_storage_directly,
         _replace_views_with_copies,
+        _drop_copies_into_state,
         _drop_strides_of_empty,
         _drop_shapeless_parts_of_cat,
         bodies.lift_tensor_attributes,
@@ -161,6 +162,22 @@ def _replace_views_with_copies(program: ExportedProgram) -> None:
         view: Any = node.target
         if view.is_view and (copies := getattr(aten, f"{view._opname}_copy", None)):
             _retarget(node, getattr(copies, view._overloadname), *node.args, **node.kwargs)
+
+
+def _drop_copies_into_state(program: ExportedProgram) -> None:
+    """A buffer's new value needs no copy before its write-back, unless it casts or broadcasts."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.copy.default):
+        target, source = node.args[:2]
+        new, old = value_of(source), value_of(target)
+        if (
+            target.op == "placeholder"
+            and getattr(source, "op", None) == "call_function"
+            and source not in graphs.results(program.graph)
+            and shapes.is_static(new)
+            and shapes.is_static(old)
+            and (new.shape, new.dtype) == (old.shape, old.dtype)
+        ):
+            node.replace_all_uses_with(source)
 
 
 def _drop_strides_of_empty(program: ExportedProgram) -> None:

@@ -46,9 +46,8 @@ class Step:
         return self._append(layer.keys, keys), self._append(layer.values, values)
 
     def _append(self, cache: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        end = self.start + self.count
-        cache[:, :, self.start : end] = _cast(new, cache.dtype)
-        return _cast(cache[:, :, :end], new.dtype)
+        cache[:, :, self.positions] = _cast(new, cache.dtype)
+        return _cast(cache[:, :, : self.start + self.count], new.dtype)
 
     def visible(self, window: int | None) -> torch.Tensor:
         """Which keys each query may see, as [queries, keys]."""
