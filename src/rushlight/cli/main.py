@@ -204,6 +204,47 @@ def compare(**options: Any) -> None:
     compare(**options)
 
 
+def _list_targets(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from rushlight.cli.build import list_targets
+
+        list_targets()
+        context.exit()
+
+
+@commands.command()
+@_model
+@click.option("--target", metavar="T", required=True, help="The device: see --list-targets.")
+@click.option("-o", "--output", type=_PATH, required=True, help="The folder to write to.")
+@click.option("--cpu", metavar="LEVEL", help="The instructions to use: see --list-targets.")
+@click.option("--name", metavar="NAME", help="Starts every name.  [default: the file's stem]")
+@click.option(
+    "--list-targets",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_list_targets,
+    help="List the targets and their CPU levels.",
+)
+@_data
+@_json
+def build(**options: Any) -> None:
+    """Turn a .pte file into a library for C, a phone, a microcontroller or a browser.
+
+    The library holds this model's code and weights, and needs no Python and no runtime.
+
+    \b
+    Examples:
+      rushlight build --list-targets
+      rushlight build resnet.pte --target x86_64-linux -o resnet
+      rushlight build resnet.pte --target aarch64-android --cpu neon-dot -o resnet
+      rushlight build resnet.pte --target wasm32 -o web
+    """
+    from rushlight.cli.build import build
+
+    build(**options)
+
+
 def main(prog_name: str | None = None) -> NoReturn:
     """Run a command. A refusal exits with 1 and a wrong argument with 2, after one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):

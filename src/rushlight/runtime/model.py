@@ -22,11 +22,7 @@ class Model:
 
     def __init__(self, program: Program) -> None:
         artifact = program.executable.artifact
-        if program.external.is_named() and not program.external.is_used:
-            raise InputError(
-                f"{program.name} holds its own weights, so `data` would be ignored; "
-                "save it with external_weights=True"
-            )
+        program.require_data_used()
         self._state = program.state
         self.methods = _Methods(
             {name: Method(program.executable, name, self._state) for name in artifact.methods}

@@ -117,6 +117,14 @@ class Program:
 
         return compile_program(file, self.target, skip, show if any(shown) else None)
 
+    def require_data_used(self) -> None:
+        """To be called once the weights have been read."""
+        if self.external.is_named() and not self.external.is_used:
+            raise InputError(
+                f"{self.name} holds its own weights, so `data` would be ignored; "
+                "save it with external_weights=True"
+            )
+
     def read(self, source: Source) -> memoryview:
         if source.key is None:
             return self._bytes[source.offset : source.offset + source.size]

@@ -1,0 +1,92 @@
+"""Code that asks whether the processor has the instructions that the kernels use."""
+
+from functools import reduce
+from operator import and_
+
+from llvmlite import ir
+
+from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8
+from rushlight.compiler.language.function import Function
+from rushlight.compiler.language.memory import POINTER, Pointer, Variable, stack_array
+from rushlight.compiler.language.values import Value
+from rushlight.compiler.target import Target
+
+# The leaf, subleaf, register and bit of CPUID that report each feature.
+_CPUID = {
+    "fma": (1, 0, 2, 12),
+    "movbe": (1, 0, 2, 22),
+    "f16c": (1, 0, 2, 29),
+    "bmi": (7, 0, 1, 3),
+    "avx2": (7, 0, 1, 5),
+    "bmi2": (7, 0, 1, 8),
+    "avx512f": (7, 0, 1, 16),
+    "avx512dq": (7, 0, 1, 17),
+    "avx512cd": (7, 0, 1, 28),
+    "avx512bw": (7, 0, 1, 30),
+    "avx512vl": (7, 0, 1, 31),
+    "avx512vnni": (7, 0, 2, 11),
+    "avxvnni": (7, 1, 0, 4),
+    "lzcnt": (0x8000_0001, 0, 2, 5),
+}
+_OSXSAVE = (1, 0, 2, 27)
+# cpuid(leaf, subleaf, registers), as machine code: LLVM has no intrinsic for it, and llvmlite
+# cannot assemble for another processor.
+_CPUID_CODE = bytes.fromhex("53 89f8 89f1 4989d0 0fa2 418900 41895804 41894808 4189500c 5b c3")
+
+# The entry of Linux's auxiliary vector, and its bit.
+_HWCAP = {"dotprod": (16, 20), "i8mm": (26, 13), "v": (16, ord("v") - ord("a"))}
+_SYSCTL = {"dotprod": "hw.optional.arm.FEAT_DotProd", "i8mm": "hw.optional.arm.FEAT_I8MM"}
+
+
+def can_run(function: Function, kernels: Target) -> Value:
+    """A browser refuses a module that it cannot run, and firmware knows its processor."""
+    wanted = [name for name in kernels.features if name not in function.target.features]
+    answers = [function.constant(True, BOOL)]
+    if wanted and kernels.architecture == "x86_64":
+        answers += _ask_cpuid(function, wanted)
+    elif "apple" in kernels.triple:
+        answers += [_ask_sysctl(function, _SYSCTL[name]) for name in wanted]
+    elif "linux" in kernels.triple:
+        for entry, bit in map(_HWCAP.__getitem__, wanted):
+            answers.append(_has(function.call("getauxval", entry, returns=INT64), 1 << bit))
+    return reduce(and_, answers)
+
+
+def _has(bits: Value, mask: int) -> Value:
+    return (bits & mask).eq(mask)
+
+
+def _ask_cpuid(function: Function, features: list[str]) -> list[Value]:
+    section = "__TEXT,__text,regular,pure_instructions"
+    code = _bytes(function, _CPUID_CODE, section if "apple" in function.target.triple else ".text")
+    registers = stack_array(function, INT32, 4)
+
+    def ask(leaf: int, subleaf: int, register: int) -> Value:
+        function.call(code.address(), leaf, subleaf, registers)
+        return registers[register].astype(INT64)
+
+    def reports(leaf: int, subleaf: int, register: int, bit: int) -> Value:
+        return _has(ask(leaf, subleaf, register), 1 << bit)
+
+    # The system must also save the wider registers.
+    are_saved = Variable(function.constant(False, BOOL))
+    with function.when(reports(*_OSXSAVE)):
+        saved = function.call("llvm.x86.xgetbv", function.constant(0, INT32), returns=INT64)
+        are_saved.set(_has(saved, 0xE6 if "avx512f" in features else 0x6))
+    return [ask(0, 0, 0) >= 7, are_saved.get(), *(reports(*_CPUID[name]) for name in features)]
+
+
+def _ask_sysctl(function: Function, name: str) -> Value:
+    answer, size = stack_array(function, INT32, 1), stack_array(function, INT64, 1)
+    answer[0], size[0] = 0, 4
+    key = _bytes(function, name.encode() + b"\0")
+    function.call("sysctlbyname", key, answer, size, 0, 0, returns=INT32)
+    return answer[0].ne(0)
+
+
+def _bytes(function: Function, contents: bytes, section: str = "") -> Pointer:
+    kind, module = ir.ArrayType(ir.IntType(8), len(contents)), function.module
+    data = ir.GlobalVariable(module, kind, module.get_unique_name("bytes"))
+    data.initializer, data.global_constant = kind(bytearray(contents)), True
+    data.linkage, data.section, data.type = "internal", section, POINTER
+    return Pointer(function, data, UINT8)
