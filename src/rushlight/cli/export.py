@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from rich.console import Console
@@ -16,7 +16,7 @@ import rushlight
 from rushlight.backends import tflite
 from rushlight.cli.files import check_destination
 from rushlight.cli.printing import plain, say, size_text
-from rushlight.cli.sources import loaded_source, torch_messages
+from rushlight.cli.sources import is_language_model, loaded_source, torch_messages
 from rushlight.errors import FileError
 from rushlight.formats.delegation import delegation_lines
 
@@ -26,6 +26,7 @@ _SECONDS_BETWEEN_LINES = 5
 def export(
     source: str,
     output: Path,
+    context: int | None,
     quantize: str | None,
     calibration: Path | None,
     keep_float: Sequence[str],
@@ -38,29 +39,44 @@ def export(
     _check_quantization(quantize, calibration, keep_float)
     to_tflite = output.suffix.lower() == ".tflite"
     if to_tflite and (backend or external_weights or not (allow_fallback and host_graph)):
-        problem = "A .tflite file takes only the options for quantizing."
-        raise click.UsageError(problem, click.get_current_context())
+        _misused("A .tflite file takes only the options for quantizing.")
     check_destination(output, ".tflite" if to_tflite else ".pte", [])
     start = time.perf_counter()
     with _progress() as stage, torch_messages(verbose):
         stage(f"Loading {source}")
-        loaded = loaded_source(source)
-        stage("Tracing")
-        methods = loaded.methods()
         options: dict[str, Any] = {
             "quantize": quantize,
-            "calibration": calibration and _samples(methods, calibration, loaded.properties),
             "keep_float": keep_float,
             "progress": stage,
         }
+        program: Any
+        if is_language_model(source):
+            if to_tflite or backend not in (None, "xnnpack"):
+                _misused("A language model cannot go to TFLite or an NPU.")
+            from rushlight.llm.exporting import export as export_language_model
+
+            texts = calibration and _texts(calibration)
+            program = export_language_model(
+                source, None, context, calibration=texts or None, backend=backend, **options
+            )
+        else:
+            _check_other_model(quantize, calibration, context)
+            loaded = loaded_source(source)
+            stage("Tracing")
+            methods = loaded.methods()
+            options["calibration"] = calibration and _samples(
+                methods, calibration, loaded.properties
+            )
+            if to_tflite:
+                program = tflite.export(methods, **options)
+            else:
+                options |= {"allow_fallback": allow_fallback, "host_graph": host_graph}
+                program = rushlight.export(
+                    methods, backend=backend, properties=loaded.properties, **options
+                )
         if to_tflite:
-            program = tflite.export(methods, **options)
             save, reports = program.save, program.lines()
         else:
-            options |= {"allow_fallback": allow_fallback, "host_graph": host_graph}
-            program = rushlight.export(
-                methods, backend=backend, properties=loaded.properties, **options
-            )
             save = functools.partial(program.save, external_weights=external_weights)
             reports = delegation_lines(program.delegation)
         stage(f"Writing {output}")
@@ -75,16 +91,35 @@ def _check_quantization(
     quantize: str | None, calibration: Path | None, kept: Collection[str]
 ) -> None:
     if not quantize and (calibration or kept):
-        problem = "--calibration and --keep-float need --quantize."
-    elif quantize == "int8" and not calibration:
-        problem = "--quantize int8 needs --calibration, a folder of pictures or a .npz file."
-    elif quantize != "int8" and calibration:
-        problem = f"--quantize {quantize} takes no --calibration: it finds its ranges as it runs."
-    elif calibration and not os.path.exists(calibration):
+        _misused("--calibration and --keep-float need --quantize.")
+    if calibration and not os.path.exists(calibration):
         raise FileError(f"cannot read {calibration}: there is no such file or folder")
-    else:
-        return
+
+
+def _check_other_model(quantize: str | None, calibration: Path | None, context: int | None) -> None:
+    if context is not None:
+        _misused("--context is for causal language models from Hugging Face.")
+    if quantize == "int8" and not calibration:
+        _misused("--quantize int8 needs --calibration, a folder of pictures or a .npz file.")
+    if quantize != "int8" and calibration:
+        _misused(f"--quantize {quantize} takes no --calibration: it finds its ranges as it runs.")
+
+
+def _misused(problem: str) -> NoReturn:
     raise click.UsageError(problem, click.get_current_context())
+
+
+def _texts(path: Path) -> list[str]:
+    """A text file, or each one in a folder."""
+    texts = []
+    for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
+        try:
+            texts += [] if file.is_dir() else [file.read_text("utf-8-sig")]
+        except (OSError, UnicodeDecodeError) as error:
+            raise FileError(f"cannot read {file} as UTF-8 text: {error}") from None
+    if not any(text.strip() for text in texts):
+        raise FileError(f"{path} holds no text to calibrate on")
+    return texts
 
 
 def _samples(methods: dict[str, Any], path: Path, properties: dict[str, Any]) -> dict[str, Any]:

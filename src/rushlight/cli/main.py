@@ -52,13 +52,17 @@ def commands() -> None:
 @click.argument("source")
 @click.option("-o", "--output", type=_PATH, required=True, help="The .pte or .tflite to write.")
 @click.option(
+    "--context",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="The most tokens that a language model holds.  [default: 4096, or its own limit]",
+)
+@click.option(
     "--quantize",
     type=click.Choice(["int8", "int8-dynamic", "int4"]),
     help="int8 suits CNNs and needs --calibration; the others suit transformers.",
 )
-@click.option(
-    "--calibration", type=_PATH, help="Typical inputs: a folder of pictures, or a .npz file."
-)
+@click.option("--calibration", type=_PATH, help="Typical inputs: pictures, a .npz file, or text.")
 @click.option(
     "--keep-float", metavar="MODULE", multiple=True, help="Leave a module in float. Repeatable."
 )
@@ -90,7 +94,8 @@ def export(**options: Any) -> None:
 
     \b
     SOURCE is one of:
-      a Hugging Face name or folder  an image classifier, or a text encoder or classifier
+      a Hugging Face name or folder  a causal language model, an image classifier,
+                                     or a text encoder or classifier
       file.py:function               returns (module, example_inputs[, dynamic_shapes]),
                                      or an ExportedProgram
       file.pt2                       saved by torch.export.save
@@ -99,6 +104,7 @@ def export(**options: Any) -> None:
     Examples:
       rushlight export microsoft/resnet-50 -o resnet.pte
       rushlight export microsoft/resnet-50 -o resnet.pte --quantize int8 --calibration photos
+      rushlight export HuggingFaceTB/SmolLM2-135M-Instruct -o chat.pte --quantize int4
       rushlight export sentence-transformers/all-MiniLM-L6-v2 -o minilm.pte
       rushlight export my_model.py:build -o model.pte
       rushlight export my_model.py:build -o model.tflite
@@ -131,6 +137,44 @@ def run(**options: Any) -> None:
     from rushlight.cli.run import run
 
     run(**options)
+
+
+@commands.command()
+@_model
+@click.option("--prompt", metavar="TEXT", help="Answer this, and leave.")
+@click.option("--system", metavar="TEXT", help="Instructions that open the conversation.")
+@click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The longest reply.")
+@click.option(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    metavar="T",
+    help="0 always takes the likeliest token.  [default: the model's]",
+)
+@click.option("--top-k", type=click.IntRange(min=0), metavar="K", help="Draw from K tokens.")
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1),
+    metavar="P",
+    help="Draw from the likeliest tokens whose probabilities add up to P.",
+)
+@click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Make the draws repeatable.")
+@click.option("--tokenizer", type=_PATH, help="For a model that carries none.")
+@_threads
+@_data
+def chat(**options: Any) -> None:
+    """Talk with a language model.
+
+    Each line is a message. Ctrl-C stops a reply and keeps the conversation, /clear starts a new
+    one, and Ctrl-D leaves.
+
+    \b
+    Examples:
+      rushlight chat chat.pte
+      rushlight chat chat.pte --prompt "Why is the sky blue?" --max-tokens 100
+    """
+    from rushlight.cli.chat import chat
+
+    chat(**options)
 
 
 @commands.command()

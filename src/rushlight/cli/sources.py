@@ -14,10 +14,23 @@ if TYPE_CHECKING:
 
 
 def loaded_source(name: str) -> "Source":
-    try:
+    with _needing_libraries():
         from rushlight.sources import load_source
 
         return load_source(name)
+
+
+def is_language_model(name: str) -> bool:
+    with _needing_libraries():
+        from rushlight import sources
+
+        return sources.is_language_model(name)
+
+
+@contextmanager
+def _needing_libraries() -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         raise ExportError(
             f'exporting needs {error.name}: in Rushlight\'s clone, run pip install ".[export]"'

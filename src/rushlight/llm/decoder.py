@@ -23,17 +23,20 @@ class Decoder(torch.nn.Module):
     def __init__(self, model: Any, context: int, cache_dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.context, self.chunk, self.rows = context, min(CHUNK, context), min(ROWS, context)
-        self.model = sharing_weights(model)
+        self.model = sharing_weights(model).eval()
         _replace_conv1d(self.model)
         _fix_rotary_frequencies(self.model)
         self.model.set_attn_implementation(ATTENTION)
         probe = Probe(self.model)
         self.windows = probe.windows
-        self.cache = torch.nn.ModuleList(
-            LayerCache([*key[:2], context, key[3]], [*value[:2], context, value[3]], cache_dtype)
-            for _, (key, value) in sorted(probe.shapes.items())
-        )
-        self.eval()
+        self._shapes = [
+            [[*shape[:2], context, shape[3]] for shape in probe.shapes[layer]]
+            for layer in range(len(probe.shapes))
+        ]
+        self.clear_cache(cache_dtype)
+
+    def clear_cache(self, dtype: torch.dtype) -> None:
+        self.cache = torch.nn.ModuleList(LayerCache(k, v, dtype) for k, v in self._shapes)
 
     def forward(self, tokens: torch.Tensor, start: torch.Tensor, rows: torch.Tensor) -> Any:
         """Logits [1, m, vocabulary] after tokens[0, rows], which follow `start` cached tokens."""

@@ -7,7 +7,17 @@ from rushlight.errors import ExportError
 from rushlight.sources import local
 from rushlight.sources.source import Source
 
-__all__ = ["Source", "load_source"]
+__all__ = ["Source", "is_language_model", "load_source"]
+
+
+def is_language_model(name: str) -> bool:
+    """Whether this is for `rushlight.llm.export`."""
+    files = name.rpartition(":")[0].endswith(".py") or name.endswith((".py", ".pt2"))
+    if files or os.path.isfile(name):
+        return False
+    from rushlight.sources import hugging_face
+
+    return hugging_face.is_causal(hugging_face.configuration(name))
 
 
 def load_source(name: str) -> Source:

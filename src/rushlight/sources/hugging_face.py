@@ -12,11 +12,26 @@ from rushlight.sources.source import Source
 
 _IMAGE_CLASSIFIERS = ("ForImageClassification", "ForImageClassificationWithTeacher")
 _TEXT_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _EXAMPLE_LENGTH = 8
 
 
+def configuration(name: str) -> Any:
+    return load_part(transformers.AutoConfig, name, "configuration")
+
+
+def is_causal(config: Any) -> bool:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        return False
+    if not config.architectures:  # BERT and its kin can be causal, but seldom are.
+        return type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return config.architectures[0].endswith(_GENERATORS)
+
+
 def from_pretrained(name: str) -> Source:
-    config = _load(transformers.AutoConfig, name, "configuration")
+    config = configuration(name)
+    if is_causal(config):
+        raise ExportError(f"{name} is a language model, which only `rushlight export` takes")
     architecture = (config.architectures or ["Model"])[0]
     if architecture.endswith(_IMAGE_CLASSIFIERS):
         return _image_classifier(name)
@@ -33,13 +48,13 @@ def from_pretrained(name: str) -> Source:
             return _text_source(name, model, {})
     raise ExportError(
         f"{name} ({config.model_type}, {architecture}) is not an image classifier, or a BERT-like "
-        "text encoder or classifier; write a function that returns (module, example_inputs), "
-        "and give it as file.py:function"
+        "text encoder or classifier, or a causal language model; write a function that returns "
+        "(module, example_inputs), and give it as file.py:function"
     )
 
 
 def _image_classifier(name: str) -> Source:
-    processor = _load(transformers.AutoImageProcessor, name, "image processor", backend="pil")
+    processor = load_part(transformers.AutoImageProcessor, name, "image processor", backend="pil")
     steps = picture_steps(processor)
     model = _model(transformers.AutoModelForImageClassification, name, "logits")
     example = torch.zeros(1, 3, *steps.crop)
@@ -48,7 +63,7 @@ def _image_classifier(name: str) -> Source:
 
 def _text_source(name: str, model: Any, properties: dict[str, Any]) -> Source:
     """The model takes what its tokenizer gives, for one text of any length that both allow."""
-    tokenizer = _load(transformers.AutoTokenizer, name, "tokenizer")
+    tokenizer = load_part(transformers.AutoTokenizer, name, "tokenizer")
     longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
     length = torch.export.Dim("length", min=1, max=longest)
     shape = (1, min(_EXAMPLE_LENGTH, longest))
@@ -75,15 +90,21 @@ class _TextModel(torch.nn.Module):
 
 
 def _model(loader: Any, name: str, output: str) -> Any:
-    """The model in float32, returning one field of its output."""
-    model, report = _load(loader, name, "weights", dtype=torch.float32, output_loading_info=True)
-    # transformers would fill these with random numbers. An encoder's pooler is never run.
-    unused = "pooler." if output == "last_hidden_state" else ()
+    """The model, returning one field of its output. An encoder's pooler is never run."""
+    model = load_weights(loader, name, ("pooler.",) if output == "last_hidden_state" else ())
+    model.config.return_dict = True
+    model.register_forward_hook(lambda module, inputs, result: result[output])
+    return model
+
+
+def load_weights(loader: Any, name: str, unused: tuple[str, ...] = ()) -> Any:
+    """The model in float32. Only weights whose names start with `unused` may be missing."""
+    options = {"dtype": torch.float32, "output_loading_info": True}
+    model, report = load_part(loader, name, "weights", **options)
+    # transformers would fill these with random numbers.
     missing = sorted(key for key in report["missing_keys"] if not key.startswith(unused))
     if missing:
         raise ExportError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
-    model.config.return_dict = True
-    model.register_forward_hook(lambda module, inputs, result: result[output])
     return model
 
 
@@ -94,7 +115,7 @@ def _labels(config: Any) -> dict[str, Any]:
     return Labels(names, config.problem_type == "multi_label_classification").properties()
 
 
-def _load(loader: Any, name: str, part: str, **options: Any) -> Any:
+def load_part(loader: Any, name: str, part: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:

@@ -1,0 +1,124 @@
+"""`rushlight chat`. Replies go to standard output, and everything else to standard error."""
+
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rushlight import llm
+from rushlight.cli.printing import plain
+from rushlight.errors import InputError
+
+# Control characters but for tab and newline, and those that reorder the text around them.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_ROOM_FOR_A_REPLY = 256
+_ENDINGS = {
+    "max_tokens": "stopped at --max-tokens",
+    "context": "stopped because the context is full",
+    None: "interrupted",
+}
+
+
+def chat(
+    model: Path,
+    prompt: str | None,
+    system: str | None,
+    tokenizer: Path | None,
+    threads: int | None,
+    data: Sequence[Path],
+    **options: Any,
+) -> None:
+    session = llm.load(model, threads, tokenizer, list(data) or None)
+    conversation = _Conversation(session, system, options)
+    if prompt is not None:
+        if conversation.answer(prompt).stop_reason is None:
+            raise click.Abort
+        return
+    for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
+        if line.strip() == "/clear":
+            conversation.turns.clear()
+        elif line.strip():
+            try:
+                conversation.answer(line)
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                _note(f"error: {error}")
+
+
+class _Conversation:
+    def __init__(self, session: llm.Session, system: str | None, options: dict[str, Any]) -> None:
+        self.session, self.options = session, options
+        self.opening = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []
+        self.has_template = session.settings.chat_template is not None
+        if not self.has_template:
+            if self.opening:
+                raise InputError("--system needs a chat template, and this model has none")
+            _note("This model has no chat template, so it will continue each text that you give.")
+
+    def answer(self, text: str) -> llm.Reply:
+        if not text.strip():
+            raise InputError("the prompt is empty")
+        if not self.has_template:
+            return _shown(self.session.generate(text, **self.options))
+        asked = [*self.turns, {"role": "user", "content": text}]
+        kept = self._fitting(asked)
+        reply = self.session.chat([*self.opening, *kept], **self.options)
+        if dropped := len(asked) - len(kept):
+            _note(f"The context is full, so the oldest {dropped} messages are forgotten.")
+        if _shown(reply).text:
+            self.turns = [*kept, {"role": "assistant", "content": reply.text}]
+        return reply
+
+    def _fitting(self, turns: list[dict[str, str]]) -> list[dict[str, str]]:
+        """The latest turns that leave room for a reply."""
+        context = self.session.context
+        room = min(self.options["max_tokens"] or _ROOM_FOR_A_REPLY, context // 4)
+        while turns[2:] and len(self.session.chat_tokens([*self.opening, *turns])) + room > context:
+            turns = turns[2:]
+        return turns
+
+
+def _shown(reply: llm.Reply) -> llm.Reply:
+    with suppress(KeyboardInterrupt):
+        for piece in reply:
+            click.echo(_ACTIVE.sub(lambda found: plain(found[0]), piece), nl=False)
+    click.echo()
+    read = len(reply.prompt_tokens) - reply.cached_tokens
+    parts = [_ENDINGS[reply.stop_reason]] if reply.stop_reason in _ENDINGS else []
+    if reply.tokens:
+        parts.append(f"prompt: {read} tokens, {read / reply.prefill_seconds:.0f} tokens/s")
+    if (count := len(reply.tokens)) > 1:
+        parts.append(f"reply: {count} tokens, {(count - 1) / reply.decode_seconds:.1f} tokens/s")
+    _note(f"[{'; '.join(parts)}]")
+    return reply
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  # It gives `input` editing and history.
+    _note("Ctrl-C stops a reply, /clear starts a new conversation, and Ctrl-D leaves.")
+    while True:
+        try:
+            yield input("> ")
+        except KeyboardInterrupt:
+            _note("")
+            _note("Ctrl-D leaves.")
+        except UnicodeDecodeError as error:
+            _note(f"error: {error}")
+        except EOFError:
+            return _note("")
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin.buffer:
+        yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+
+
+def _note(line: str) -> None:
+    click.secho(plain(line), err=True, dim=True)
