@@ -1,7 +1,7 @@
 """Checking samples of a method's inputs, and running them past its observers."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,9 +45,19 @@ def calibrate(
 ) -> None:
     if samples is None:
         raise ExportError(f"Static quantization has no calibration data{label}. {_ADVICE}")
+    run = StatefulRun(program, observed)
+    for what, inputs in checked_samples(program, samples, progress, label):
+        with tracing.failures_as_export_errors(f"{what} made the model fail"):
+            run(inputs)
+
+
+def checked_samples(
+    program: ExportedProgram, samples: Any, progress: Callable[[str], None], label: str
+) -> Iterator[tuple[str, list[Any]]]:
+    """What to call each sample in an error, and its inputs, flat."""
     if not isinstance(samples, Iterable) or isinstance(samples, str | Mapping):
         raise ExportError(f"calibration{label} cannot be a {type(samples).__name__}. {_ADVICE}")
-    run, count = StatefulRun(program, observed), 0
+    count = 0
     try:
         total = f" of {length}" if (length := operator.length_hint(samples)) else ""
     except NotImplementedError:  # a dataset that streams
@@ -55,9 +65,7 @@ def calibrate(
     for count, sample in enumerate(samples, 1):
         progress(f"Calibrating{label}: sample {count}{total}")
         what = f"Calibration sample {count}{label}"
-        inputs = flat_inputs(program, sample, what)
-        with tracing.failures_as_export_errors(f"{what} made the model fail"):
-            run(inputs)
+        yield what, flat_inputs(program, sample, what)
     if not count:
         raise ExportError(f"The calibration data{label} is empty. {_ADVICE}")
 

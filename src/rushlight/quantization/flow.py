@@ -3,13 +3,13 @@
 import copy
 import difflib
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
+from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
@@ -25,6 +25,7 @@ from rushlight.quantization.quantizers import (
     LayerQuantizer,
 )
 from rushlight.quantization.report import Report
+from rushlight.quantization.statistics import round_with_feedback
 
 Methods = dict[str, ExportedProgram]
 
@@ -42,26 +43,41 @@ def quantize(
     quantizer = _quantizer(scheme, kept, for_delegate)
     _require_modules(methods, kept)
     samples = _by_method(calibration, methods)
-    quantized, report = {}, Report()
     methods = {name: lifting.functional(program) for name, program in methods.items()}
+    modules, report = {}, Report()
+    chosen: observers.Chosen = {}
     for name, program in methods.items():
         graphs.mark_shared_state(program, methods.values())
         label = f" for {name}" if len(methods) > 1 else ""
         progress(f"Quantizing{label}")
-        with tracing.failures_as_export_errors("Quantizing failed"), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch(ao)?\.")
+        with _quantizing():
             module = lifting.unlift(program)
             folding.fold(module, folding.batch_norms(module))
             report.note_objections(module, quantizer, kept)
-            module = prepare_pt2e(module, quantizer)
+            module = modules[name] = prepare_pt2e(module, quantizer)
             if not isinstance(quantizer, LayerQuantizer):
                 _bypass_observers(module, kept)
+            for observer in module.modules():
+                if isinstance(observer, observers.Int4WeightObserver):
+                    observer.chosen = chosen
             if _observe_weights(module):
                 calibrate(program, module, samples.get(name), progress, label)
+            elif samples.get(name) is not None:
+                round_with_feedback(program, module, samples[name], progress, label)
+    # Only now, as one method's samples may decide how another's weights round.
+    for name, module in modules.items():
+        with _quantizing():
             module = convert_pt2e(module)
             report.note_results(module)
-            quantized[name] = lifting.relift(program, module)
-    return quantized, report
+            methods[name] = lifting.relift(methods[name], module)
+    return methods, report
+
+
+@contextmanager
+def _quantizing() -> Iterator[None]:
+    with tracing.failures_as_export_errors("Quantizing failed"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch(ao)?\.")
+        yield
 
 
 def _quantizer(scheme: Any, kept: list[str], for_delegate: bool) -> Quantizer:
@@ -104,17 +120,12 @@ def _by_method(calibration: Any, methods: Methods) -> Mapping[str, Any]:
     return dict.fromkeys(methods, calibration)
 
 
-def _observer_at(module: GraphModule, node: Node) -> Any:
-    called = module.get_submodule(str(node.target)) if node.op == "call_module" else None
-    return called if isinstance(called, ObserverBase | FakeQuantizeBase) else None
-
-
 def _bypass_observers(module: GraphModule, kept: list[str]) -> None:
     """Keep modules in float under a quantizer that knows nothing of `keep_float`."""
     for node in module.graph.nodes:
         if node.op == "call_function" and is_within(node, kept):
             for source in node.all_input_nodes:
-                if _observer_at(module, source):
+                if observers.observer_at(module, source):
                     node.replace_input_with(source, source.all_input_nodes[0])
                     if not source.users:
                         module.graph.erase_node(source)
@@ -125,7 +136,7 @@ def _observe_weights(module: GraphModule) -> bool:
     """Show observers the constants that they watch. Are any left that need to see real inputs?"""
     waiting = False
     for node in module.graph.nodes:
-        observer = _observer_at(module, node)
+        observer = observers.observer_at(module, node)
         if not observer or isinstance(observer, observers.Rewriter):
             continue
         if (source := node.all_input_nodes[0]).op == "get_attr":

@@ -2,10 +2,13 @@
 
 import torch
 
+from rushlight.quantization.feedback import Feedback
+
 GROUP = 32
 # What a group's largest magnitude may stand for, in steps. Above 8 it is clipped.
 _REACHES = torch.linspace(6.6, 9.4, 8).tolist()
-_GROUPS_AT_ONCE = 4096
+# The search stays in the cache. Feedback takes a column at a time, so it wants many rows.
+_SEARCHED_AT_ONCE, _ROUNDED_AT_ONCE = 1 << 17, 1 << 23
 
 
 @torch.library.custom_op("rushlight::dequantize_int4", mutates_args=())
@@ -21,39 +24,52 @@ def _(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_int4(
-    weight: torch.Tensor, group: int = GROUP, signed_scales: bool = True
+    weight: torch.Tensor,
+    group: int = GROUP,
+    signed_scales: bool = True,
+    feedback: Feedback | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Packed values and bfloat16 scales. A negative scale lends -8 to a group's positive side."""
-    groups = weight.reshape(-1, group)
-    packed = torch.empty(len(groups), group // 2, dtype=torch.uint8)
-    scales = torch.empty(len(groups), dtype=torch.bfloat16)
-    for start in range(0, len(groups), _GROUPS_AT_ONCE):
-        part = slice(start, start + _GROUPS_AT_ONCE)
-        scales[part] = _best_scales(groups[part], signed_scales)
-        stored = (_steps(groups[part], scales[part].float()) + 8).to(torch.uint8)
+    width = weight.shape[1]
+    packed = torch.empty(len(weight), width // 2, dtype=torch.uint8)
+    scales = torch.empty(len(weight), width // group, dtype=torch.bfloat16)
+    importance = (feedback.importance if feedback else torch.ones(width)).view(-1, group)
+    for part in _parts(weight, _SEARCHED_AT_ONCE):
+        groups = weight[part].unflatten(1, (-1, group))
+        scales[part] = _best_scales(groups, importance, signed_scales)
+    for part in _parts(weight, _ROUNDED_AT_ONCE):
+        rows, each = weight[part], scales[part].float().repeat_interleave(group, 1)
+        steps = feedback.rounded(rows, each, _nearest) if feedback else _nearest(rows / each)
+        stored = (steps + 8).to(torch.uint8)
         packed[part] = stored[:, ::2] | stored[:, 1::2] << 4
-    return packed.view(len(weight), -1), scales.view(len(weight), -1)
+    return packed, scales
 
 
-def _steps(groups: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    return (groups / scales[:, None]).round_().clamp_(-8, 7)
+def _parts(weight: torch.Tensor, count: int) -> list[slice]:
+    """Runs of whole rows that hold about `count` weights."""
+    rows = max(count // weight.shape[1], 1)
+    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
 
 
-def _best_scales(groups: torch.Tensor, signed: bool) -> torch.Tensor:
+def _nearest(steps: torch.Tensor) -> torch.Tensor:
+    return steps.round_().clamp_(-8, 7)
+
+
+def _best_scales(groups: torch.Tensor, importance: torch.Tensor, signed: bool) -> torch.Tensor:
     """Round at several trial scales, fit each rounding's scale by least squares, keep the best."""
-    low, high = groups.amin(1), groups.amax(1)
+    low, high = groups.amin(-1), groups.amax(-1)
     if signed:
         extreme = torch.where(high > -low, -high, -low)
     else:
         extreme = torch.maximum(-low, high * (8 / 7))
-    empty = extreme.abs() < 1e-30
-    extreme = extreme.masked_fill(empty, 1)
-    unit = groups / extreme[:, None]
+    extreme = extreme.masked_fill(extreme.abs() < 1e-30, 1)
+    unit = groups / extreme[..., None]
     best, explained = torch.full_like(extreme, 1 / 8), torch.zeros_like(extreme)
     for reach in _REACHES:
-        steps = (unit * reach).round_().clamp_(-8, 7)
-        overlap = torch.linalg.vecdot(steps, unit)
-        fitted = overlap / torch.linalg.vecdot(steps, steps)
+        steps = _nearest(unit * reach)
+        weighted = steps * importance
+        overlap = torch.linalg.vecdot(weighted, unit)
+        fitted = overlap / torch.linalg.vecdot(weighted, steps)
         better = fitted * overlap > explained
         best = torch.where(better, fitted, best)
         explained = torch.where(better, fitted * overlap, explained)

@@ -1,14 +1,18 @@
 """Observers, which torchao places on tensors and then turns into quantizing operators."""
 
+import hashlib
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.ao.quantization.fx._decomposed  # defines `quantized_decomposed`
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.observer import MinMaxObserver, ObserverBase
 
+from rushlight.quantization.feedback import Feedback
 from rushlight.quantization.int4 import quantize_int4
 from rushlight.quantization.int8 import quantize_int8
 from rushlight.quantization.lifting import add_tensor, tensor_of
@@ -16,6 +20,14 @@ from rushlight.quantization.lifting import add_tensor, tensor_of
 decomposed = torch.ops.quantized_decomposed
 
 _TRIAL_SHARES = np.geomspace(1, 1 / 16, 48)
+
+Chosen = dict[Hashable, tuple[torch.Tensor, torch.Tensor]]
+"""Packed int4 values and their scales, by the contents of the float weight."""
+
+
+def observer_at(module: GraphModule, node: Node) -> Any:
+    called = module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    return called if isinstance(called, ObserverBase | FakeQuantizeBase) else None
 
 
 class RangeObserver(MinMaxObserver):
@@ -121,10 +133,20 @@ class Int4WeightObserver(Rewriter):
     def __init__(self, dtype: torch.dtype, group: int, signed_scales: bool, **unused: Any) -> None:
         super().__init__(dtype)
         self.group, self.signed_scales = group, signed_scales
+        self.chosen: Chosen = {}
+
+    def choose(
+        self, weight: torch.Tensor, feedback: Feedback | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first choice stands, so that methods which share a weight store it once."""
+        weight = weight.detach().contiguous()
+        key = weight.shape, hashlib.sha256(weight.numpy().data).digest()
+        if key not in self.chosen:
+            self.chosen[key] = quantize_int4(weight, self.group, self.signed_scales, feedback)
+        return self.chosen[key]
 
     def dequantized(self, module: GraphModule, source: Node) -> Node:
-        weight = tensor_of(module, source).detach()
-        packed, scales = quantize_int4(weight, self.group, self.signed_scales)
+        packed, scales = self.choose(tensor_of(module, source))
         return module.graph.call_function(
             torch.ops.rushlight.dequantize_int4.default,
             (
