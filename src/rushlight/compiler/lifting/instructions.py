@@ -1,10 +1,12 @@
 """What can be told from a plan's instructions without running them."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from itertools import accumulate
 
 from rushlight.compiler.operators import OPERATORS
+from rushlight.compiler.operators.registry import CHANGED_ARGUMENTS
 from rushlight.errors import UnsupportedError
 from rushlight.formats import schema
 from rushlight.formats.metadata import MethodInfo
@@ -21,9 +23,14 @@ _BUILT_IN_NAMESPACES = (
     "torchao::",
     "rushlight::",
 )
+_PACKED_BY_TORCHAO = re.compile(r"torchao::_(linear_8bit_act|(shared_)?embedding)_\d")
+_INSTEAD_OF_PACKED = (
+    ". Their weights are packed for the Arm processor that exported them. Export again without "
+    "torchao's kernels: qmode 8da4w, and an embedding_quantize such as 4,32"
+)
 
 
-def changes_first_argument(name: str) -> bool:
+def _returns_first_argument(name: str) -> bool:
     return name == STORE_ROW or name.partition(".")[0].endswith("_")
 
 
@@ -58,14 +65,20 @@ class Instructions:
             return [], args
         *others, last = args
         returned = values[last].val
-        if changes_first_argument(name):
+        if _returns_first_argument(name):
             return others, args[:1]
         if isinstance(returned, schema.TensorList):
             listed = isinstance(values[others[-1]].val, schema.TensorList)
             return others[: len(others) - (1 if listed else len(returned.items))], returned.items
         if name == _VIEW or not isinstance(returned, schema.Tensor):
             return others, [last]
-        return others[:-1], others[-1:]
+        return others[:-1], [others[-1], *self.changed(call)]
+
+    def changed(self, call: schema.KernelCall) -> list[int]:
+        """The arguments that a call changes in place."""
+        name = self.name(call)
+        positions = [0] if _returns_first_argument(name) else CHANGED_ARGUMENTS.get(name, ())
+        return [number for position, number in enumerate(call.args) if position in positions]
 
     @cached_property
     def controlled(self) -> list[bool]:
@@ -85,7 +98,7 @@ class Instructions:
         for position, call in enumerate(self.calls if self.jumps else ()):
             if isinstance(call, schema.KernelCall):
                 read, written = self.split(call)
-                changed = written if changes_first_argument(self.name(call)) else read
+                changed = [*read, *self.changed(call)]
                 writes.update([*written, *set(written).intersection(changed)])
             elif isinstance(call, schema.MoveCall):
                 writes.update(written := [call.move_to])
@@ -113,4 +126,6 @@ def refuse_missing_operators(file: ProgramFile) -> None:
             f"{name} (in {', '.join(list(places)[:3])}{', ...' * (len(places) > 3)})"
             for name, places in missing.items()
         )
-        raise UnsupportedError(f"{file.name} needs unsupported operators: {'; '.join(uses)}")
+        advice = _INSTEAD_OF_PACKED if any(map(_PACKED_BY_TORCHAO.match, missing)) else ""
+        listed = "; ".join(uses)
+        raise UnsupportedError(f"{file.name} needs unsupported operators: {listed}{advice}")

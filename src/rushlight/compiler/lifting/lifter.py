@@ -30,7 +30,6 @@ from rushlight.compiler.lifting.instructions import (
     EMPTY,
     STORE_ROW,
     Instructions,
-    changes_first_argument,
     refuse_missing_operators,
 )
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
@@ -208,6 +207,7 @@ class _Lifter:
             case schema.KernelCall():
                 name = self._code.name(instruction)
                 self.origin = f"{name} in {place}"
+                self._mutated.update(self._code.changed(instruction))
                 self._kernel(name, *self._code.split(instruction))
             case schema.DelegateCall(number):
                 self.origin = f"the delegate {self._plan.delegates[number].id!r} in {place}"
@@ -224,8 +224,6 @@ class _Lifter:
         self.guard(as_expr(index).eq(0), Problem(self.origin, (message,)))
 
     def _kernel(self, name: str, read: list[int], written: list[int]) -> None:
-        if changes_first_argument(name):
-            self._mutated.update(written)
         if name == STORE_ROW:
             return self._store_row(written, [self._frame.read(n) for n in read])
         if name not in OPERATORS:

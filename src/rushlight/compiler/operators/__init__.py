@@ -14,6 +14,7 @@ from rushlight.compiler.operators import (  # noqa: F401 (importing a family reg
     grids,
     indexing,
     joining,
+    language_models,
     linear,
     logic,
     masks,

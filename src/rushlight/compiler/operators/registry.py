@@ -5,7 +5,7 @@ tensors, numbers, lists and None. A size may be symbolic. With a keyword paramet
 receives what the file declares about its first result.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from rushlight.compiler.dtypes import DType
@@ -13,6 +13,7 @@ from rushlight.compiler.dtypes import DType
 F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
+CHANGED_ARGUMENTS: dict[str, Sequence[int]] = {}
 
 
 class Declared(NamedTuple):
@@ -20,14 +21,18 @@ class Declared(NamedTuple):
     bounds: tuple[int, ...]
 
 
-def operator(*names: str) -> Callable[[F], F]:
-    """Register a function under names such as "add.out". The default namespace is `aten`."""
+def operator(*names: str, changes: Sequence[int] = ()) -> Callable[[F], F]:
+    """Register a function under names such as "add.out". The default namespace is `aten`.
+
+    `changes` has the positions of arguments that the operator writes to, beside its outs. The
+    function returns their new contents after its results.
+    """
 
     def register(function: F) -> F:
         for name in names:
             qualified = name if "::" in name else f"aten::{name}"
             assert qualified not in OPERATORS, name
-            OPERATORS[qualified] = function
+            OPERATORS[qualified], CHANGED_ARGUMENTS[qualified] = function, changes
         return function
 
     return register
