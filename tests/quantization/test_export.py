@@ -148,7 +148,6 @@ def test_dynamic_schemes_take_any_length_and_store_tied_weights_once(scheme, lea
         assert decibels(rushlight.load(program.buffer)(ids), *Stock(program)(ids)) > 45
 
 
-@pytest.mark.xfail(strict=True, reason="Inputs in groups have no integer kernel")
 def test_int4_weights_are_under_16_percent_of_float_in_the_file_and_in_memory():
     model, x = nn.Linear(1024, 512, bias=False), torch.randn(1, 1024)
     program = rushlight.export(model, (x,), quantize="int4").buffer

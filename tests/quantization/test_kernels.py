@@ -13,6 +13,7 @@ from torch import int8, nn, uint8
 from torch.export import Dim
 
 import rushlight
+import rushlight.quantization.int8  # defines round_to_int8
 from rushlight.compiler.target import TARGETS, host_targets
 
 ops = torch.ops.quantized_decomposed
@@ -180,6 +181,43 @@ def test_dynamic_layers_match(name):
     assert_matches(results, expected)
     kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "product" in kernel]
     assert kinds == ["int8", "int4", "int4", "int4"]
+
+
+class Grouped(Dynamic):
+    """Activations with a scale for each 32, as language models have them."""
+
+    def __init__(self, columns, depth, group=None):
+        super().__init__(columns, depth, group)
+        self.weight[1] = 7 if group else 127
+
+    def forward(self, x):
+        x = torch.ops.rushlight.round_to_int8(x, 32)
+        limits = (-8, 7) if self.group else (-128, 127)
+        options = *limits, int8, self.group or self.weight.shape[1], torch.float32
+        return F.linear(
+            x, ops.dequantize_per_channel_group(self.weight, self.scales, None, *options)
+        )
+
+
+@cache
+def grouped_case():
+    torch.manual_seed(0)
+    model = Layers([Grouped(70, 96, 32), Grouped(64, 128, 64), Grouped(21, 64)])
+    calls = [[torch.randn(rows, depth) for depth in (96, 128, 64)] for rows in (9, 1, 2, 16)]
+    for x in calls[0]:  # the largest sums, and an outlier
+        x[0], x[1], x[2, 5] = 1, -1, 1000
+    rows = {0: Dim("rows", min=1, max=16)}
+    program = exported(model, *calls[0], dynamic=((rows, rows, rows),))
+    return program, calls, [model(*inputs) for inputs in calls]
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_grouped_activations_match(name):
+    program, calls, expected = grouped_case()
+    artifact, results = run_on(MACHINES[name], RECORDS[name], program, calls)
+    assert_matches(results, expected)
+    kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "product" in kernel]
+    assert kinds == ["int4", "int4", "int8"]
 
 
 def test_weights_are_never_expanded():

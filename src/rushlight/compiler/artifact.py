@@ -104,6 +104,23 @@ class Callback(NamedTuple):
     compile_specs: tuple[tuple[str, bytes], ...] = ()
 
 
+class Mark(IntEnum):
+    """The words that a traced method writes as each span ends."""
+
+    SPAN = 0
+    MULTIPLY_ADDS = 1
+    BYTES = 2
+    SECONDS = 3
+    NANOSECONDS = 4
+
+
+class Trace(NamedTuple):
+    slot: int
+    """This word holds the address of the next mark, and the one after it where marks must end."""
+    spans: tuple[tuple[str, str], ...]
+    """The kernel's name and the origin of each. The first only marks the start."""
+
+
 class Entry(NamedTuple):
     """A function of the artifact."""
 
@@ -121,6 +138,7 @@ class Entry(NamedTuple):
     """How much of the packed weights it reads."""
     kernels: tuple[str, ...]
     """The name of each kernel that it runs, in order."""
+    trace: Trace | None = None
 
 
 class Artifact(NamedTuple):

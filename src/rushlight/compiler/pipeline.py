@@ -14,11 +14,14 @@ from rushlight.compiler.passes.attention import recognise_attention
 from rushlight.compiler.passes.canonicalise import canonicalise
 from rushlight.compiler.passes.constants import find_constants, fold_constants
 from rushlight.compiler.passes.fusion import fuse_epilogues, inline_pointwise
+from rushlight.compiler.passes.in_place import update_in_place
 from rushlight.compiler.passes.integer_products import multiply_integers
 from rushlight.compiler.passes.integer_storage import keep_integers
 from rushlight.compiler.passes.layout import lay_out
 from rushlight.compiler.passes.memory import plan_weights
+from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
+from rushlight.compiler.passes.sharing import share_operands, share_tables
 from rushlight.compiler.passes.tiling import tile_products
 from rushlight.compiler.target import Target
 from rushlight.errors import InputError
@@ -56,10 +59,15 @@ PASSES = (
     Pass("find_constants", _each(find_constants), optional=False),
     Pass("recognise_attention", _each(recognise_attention)),
     Pass("inline_pointwise", _each(inline_pointwise)),
+    Pass("fuse_rotations", _each(fuse_rotations)),
     Pass("fuse_epilogues", _each(fuse_epilogues)),
+    Pass("fuse_norms", _each(fuse_norms)),
     Pass("multiply_integers", _each_for_target(multiply_integers)),
     Pass("simplify_requantization", _each(simplify_requantization)),
     Pass("tile_products", _each_for_target(tile_products), optional=False),
+    Pass("share_operands", _each(share_operands)),
+    Pass("share_tables", _each(share_tables)),
+    Pass("update_in_place", _each(update_in_place)),
     Pass("fold_constants", lambda g: fold_constants(g.methods, g.prepare), optional=False),
     Pass("lay_out", lambda g: lay_out(g.methods, g.prepare), optional=False),
 )
@@ -70,11 +78,15 @@ def compile_program(
     target: Target,
     skip: Collection[str] = (),
     show: Callable[[str, str], None] | None = None,
+    traced: bool = False,
 ) -> Artifact:
-    """`skip` names optimisations to leave out. `show` gets each stage's name and its result."""
+    """`skip` names optimisations to leave out. `show` gets each stage's name and its result.
+
+    A `traced` method records when each of its kernels ends.
+    """
     graphs = _optimise(file, target, skip, show)
     weight_bytes = plan_weights(graphs.methods)
-    emitter = Emitter(new_module(target), target)
+    emitter = Emitter(new_module(target), target, traced)
     entries = _entries(emitter, graphs.methods, "")
     preparation = emitter.entry(graphs.prepare, "prepare")
     if show:

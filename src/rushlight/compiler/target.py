@@ -21,6 +21,8 @@ class Dot(NamedTuple):
     accumulates: bool = True
     rows: int = 1
     """Rows of the left operand that one instruction takes."""
+    widening: str | None = None
+    """If the sums are pairs of int16, the instruction that then adds each pair."""
 
 
 class Target(NamedTuple):
@@ -42,6 +44,8 @@ class Target(NamedTuple):
     """Whether kernels may be handed to a pool. If not, entries call them directly."""
     abi: str = ""
     """LLVM's name for the calling convention, where the triple leaves it open."""
+    nibble_dot: Dot | None = None
+    """A quicker form that is exact only for 4-bit weights."""
 
     def lanes_of(self, itemsize: int) -> int:
         return max(self.lanes * 4 // max(itemsize, 4), 1)
@@ -74,12 +78,17 @@ def _pairs(intrinsic: str | None) -> tuple[Dot, ...]:
     return (Dot(intrinsic, 2, "int16", "int16", accumulates=False),)
 
 
+def _bytes(intrinsic: str, widening: str) -> Dot:
+    return Dot(intrinsic, 4, "uint8", "int8", accumulates=False, widening=widening)
+
+
 def _vnni(bits: int) -> tuple[Dot, ...]:
     return (Dot(f"llvm.x86.avx512.vpdpbusd.{bits}", 4, "uint8", "int8"),)
 
 
 def _extended(target: Target, name: str, feature: str, dots: tuple[Dot, ...]) -> Target:
-    return target._replace(name=name, features=(*target.features, feature), dots=dots)
+    features = (*target.features, feature)
+    return target._replace(name=name, features=features, dots=dots, nibble_dot=None)
 
 
 _AVX2 = Target(
@@ -91,6 +100,7 @@ _AVX2 = Target(
     registers=16,
     cache_bytes=512 << 10,
     dots=_pairs("llvm.x86.avx2.pmadd.wd"),
+    nibble_dot=_bytes("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
 )
 _AVX512 = Target(
     name="avx512",
@@ -101,6 +111,7 @@ _AVX512 = Target(
     registers=32,
     cache_bytes=1 << 20,
     dots=_pairs("llvm.x86.avx512.pmaddw.d.512"),
+    nibble_dot=_bytes("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 )
 _NEON = Target(
     name="neon",

@@ -10,16 +10,27 @@ from typing import Any
 
 from llvmlite import ir
 
-from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot
+from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot, Trace
 from rushlight.compiler.dtypes import INT64, UINT8
-from rushlight.compiler.ir.graph import Assign, Call, Guard, Jump, Label, Method, Tensor
-from rushlight.compiler.ir.index import Index, maximum
+from rushlight.compiler.emit.tracing import add_marker, bytes_moved
+from rushlight.compiler.ir.graph import (
+    Assign,
+    Call,
+    Guard,
+    Jump,
+    Label,
+    Method,
+    Rescue,
+    Return,
+    Tensor,
+)
+from rushlight.compiler.ir.index import Index, maximum, minimum, upper
 from rushlight.compiler.kernels.choice import Chooser, Launch
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.nest import Lowering
 from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value
 from rushlight.compiler.passes.memory import aligned, plan_arena, weights_of
 from rushlight.compiler.target import Target
@@ -33,9 +44,10 @@ _UNOPTIMISED = ("noinline", "optnone")
 class Emitter:
     """Adds methods to a module. They share its kernels."""
 
-    def __init__(self, module: ir.Module, target: Target) -> None:
+    def __init__(self, module: ir.Module, target: Target, traced: bool = False) -> None:
         self.module, self.target = module, target
         self.chooser = Chooser(target)
+        self.marker = add_marker(module, target) if traced else None
         self._functions: dict[object, Function] = {}
         self._dispatch = self._dispatcher() if target.threaded else None
 
@@ -131,12 +143,17 @@ class _EntryWriter:
         self._problems: list[Problem] = []
         self._callbacks: list[Callback] = []
         self._kernels: list[Kernel] = []
+        self._status = Variable(self._function.word(0))
+        self._rescue: ir.Block | None = None
+        self._trace = Trace(method.new_slot(), ()) if emitter.marker else None
+        method.slots += bool(self._trace)
 
     def write(self) -> Entry:
         method = self._method
         arena_bytes = plan_arena(method)
         labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._context[Slot.FAILURE] = 0
+        self._mark("", "")
         for step in self._emitter.chooser.schedule(method):
             if isinstance(step, list):
                 self._launch(step)
@@ -154,6 +171,11 @@ class _EntryWriter:
                 (stays,) = self._evaluate(step.value)
                 with self._function.when(~stays):
                     self._function.jump(labels[step.label])
+            elif isinstance(step, Rescue):
+                self._rescue = labels[step.label]
+            elif isinstance(step, Return):
+                self._function.finish(self._status.get())
+                self._function.place(self._function.label())
         self._function.finish()
         return Entry(
             symbol=self._symbol,
@@ -164,15 +186,33 @@ class _EntryWriter:
             callbacks=tuple(self._callbacks),
             signature=method.signature,
             states=tuple(method.states),
-            multiply_adds=sum(each.multiply_adds for each in self._kernels),
+            multiply_adds=sum(
+                upper(k.multiply_adds) for k in self._kernels if not k.is_alternative
+            ),
             weight_bytes=sum(buffer.size for buffer in weights_of(method)),
-            kernels=tuple(each.name for each in self._kernels),
+            kernels=tuple(each.name for each in self._kernels if not each.is_alternative),
+            trace=self._trace,
         )
+
+    def _mark(self, name: str, origin: str, multiply_adds: Index = 0, moved: Index = 0) -> None:
+        if self._trace and self._emitter.marker:
+            words, span = (self._context + self._trace.slot).address(), len(self._trace.spans)
+            work = self._evaluate(multiply_adds, moved)
+            self._function.call(self._emitter.marker, words, span, *work)
+            self._trace = self._trace._replace(spans=(*self._trace.spans, (name, origin)))
 
     def _fail(self, problem: Problem, details: Sequence[Value]) -> None:
         self._problems.append(problem)
         _record(self._context, details)
-        self._function.finish(len(self._problems))
+        self._stop(len(self._problems))
+
+    def _stop(self, status: Value | int) -> None:
+        if self._rescue is None:
+            self._function.finish(status)
+        else:
+            self._status.set(self._function.word(status))
+            self._context[Slot.FAILURE] = 0
+            self._function.jump(self._rescue)
 
     def _addresses(self, lowering: Lowering) -> list[Value]:
         words = lowering.addresses()
@@ -191,13 +231,17 @@ class _EntryWriter:
         return [code.value(term) for term in lowered]
 
     def _launch(self, group: list[Launch]) -> None:
-        function, (kernel, operands, _) = self._function, group[0]
+        function, (kernel, operands, tasks) = self._function, group[0]
         self._kernels += [launch.kernel for launch in group]
         self._emitter.run(function, group, *self._evaluate(_shares(group), kernel.work))
+        if self._trace:
+            result, runs = next(iter(operands.tensors)), minimum(tasks, 1)
+            with function.when(self._evaluate(runs)[0] > 0):
+                self._mark(kernel.name, result.origin, kernel.multiply_adds, bytes_moved(result))
         if operands.problems:
             failure = self._context[Slot.FAILURE]
             with function.when(failure.ne(0)):
-                function.finish(failure + len(self._problems))
+                self._stop(failure + len(self._problems))
             self._problems += operands.problems
 
     def _call(self, call: Call) -> None:
@@ -213,3 +257,4 @@ class _EntryWriter:
         ):
             self._fail(Problem(call.callback.origin, ("it failed",)), ())
         self._callbacks.append(call.callback)
+        self._mark(call.callback.name, call.callback.origin)

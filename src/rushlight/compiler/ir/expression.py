@@ -169,7 +169,8 @@ GREATEST_NUMBER = Reducer("greatest_number", GREATEST.identity, values.at_least)
 DOT = Reducer("dot", SUM.identity, operator.add)
 """Sums the product of two operands."""
 INTEGER_DOT = Reducer("integer_dot", SUM.identity, operator.add)
-"""Likewise, for bytes that are packed for a tile. A third operand scales each product."""
+"""Likewise, for bytes that are packed for a tile. Where the depth falls into groups, each group's
+sum is scaled by a third operand, and starts from a fourth."""
 ATTEND = Reducer("attend", SUM.identity, operator.add)
 """Sums its second operand, weighted by the softmax of its first."""
 ATTEND_OR_ZERO = Reducer("attend_or_zero", SUM.identity, operator.add)
@@ -307,6 +308,7 @@ _INDEX_RULES: dict[Callable[..., Any], Callable[[Index, Index], "Index | None"]]
     operator.ge: lambda a, b: _decide_at_most(b, a),
     operator.gt: lambda a, b: _decide_at_most(b + 1, a),
     Value.eq: _decide_equal,
+    Value.ne: lambda a, b: None if (same := _decide_equal(a, b)) is None else not same,
 }
 
 

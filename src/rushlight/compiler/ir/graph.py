@@ -132,6 +132,15 @@ class Place(NamedTuple):
     strides: Shape
 
 
+class Packing(NamedTuple):
+    """`packed` reads from a product's packed weights what `plain` reads from the stored ones."""
+
+    plain: Expr
+    packed: Expr
+    column: Axis
+    depth: tuple[Axis, ...]
+
+
 Definition: TypeAlias = Formula | Update | Assembly | Routine | Stored | Given
 
 
@@ -149,6 +158,7 @@ class Tensor:
     origin: str = ""
     name: str = "?"
     place: Place | None = None
+    packing: Packing | None = None
 
     @property
     def rank(self) -> int:
@@ -169,6 +179,11 @@ class Tensor:
     @property
     def formula(self) -> Formula | None:
         return self.definition if isinstance(self.definition, Formula) else None
+
+    @property
+    def looped(self) -> Formula | None:
+        """The formula that defines the tensor, or that updates it."""
+        return self.definition.formula if isinstance(self.definition, Update) else self.formula
 
     def __getitem__(self, indices: "Index | Sequence[Index]") -> Expr:
         """One element, in the working type. A dimension of size 1 broadcasts."""
@@ -264,6 +279,13 @@ class Label(Effect):
 @dataclass(eq=False)
 class Jump(Evaluation):
     """Go to the label unless the value is true."""
+
+    label: Label
+
+
+@dataclass(eq=False)
+class Rescue(Effect):
+    """From here on, a failure goes to the label, and the next `Return` reports it."""
 
     label: Label
 

@@ -76,7 +76,10 @@ class Atom(Symbolic):
 
 
 class Symbol(Atom, Variable):
-    """`Symbol(slot, least, greatest)`: an integer that a running method keeps in its context."""
+    """`Symbol(slot, least, greatest)`: an integer that a running method keeps in its context.
+
+    Its limits may be in terms of older symbols.
+    """
 
     @property
     def slot(self) -> int:

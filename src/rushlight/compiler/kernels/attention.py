@@ -5,118 +5,123 @@ score so far, and its sums are rescaled whenever that grows.
 """
 
 import math
-from functools import partial, reduce
+from abc import abstractmethod
+from functools import reduce
 from operator import add
 
 from rushlight.compiler.dtypes import FLOAT32
 from rushlight.compiler.ir.expression import ATTEND_OR_ZERO, Reduce, work
-from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
+from rushlight.compiler.ir.index import Index, ceil_divide, lower, maximum, minimum, product, upper
 from rushlight.compiler.ir.term import find, replace, substitute
 from rushlight.compiler.kernels.evaluator import Evaluator, lane, lanes_in, widths
-from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.kernel import Kernel, thread_count
 from rushlight.compiler.kernels.nest import Nest
-from rushlight.compiler.kernels.tile import (
-    Point,
-    Sums,
-    column_vectors,
-    multiply,
-    roles,
-    row_point,
-    spill,
-)
+from rushlight.compiler.kernels.tile import Point, roles, row_point
 from rushlight.compiler.language.maths import exp_of_nonpositive
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, at_least, where
 from rushlight.compiler.target import Target
 
 _KEYS_IN_BLOCK = 256
-_MOST_TILES_IN_BLOCK = 8
-_ENOUGH_TASKS = 32
+_MOST_TILES_IN_BLOCK = 32
+_TASKS_FOR_EACH_HELPER = 4
 
 
 class Attention(Kernel):
+    """The running softmax. A subclass computes the two products around it."""
+
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest, self._lanes = nest, target.lanes
         self._attend, self._dot = find(Reduce, nest.body)
-        self._scoring, self._mixing = nest.tilings
         (self._key,), (score, value) = self._attend.axes, self._attend.operands
+        (self._depth,) = self._dot.axes
         self._batch, self._rows, column = roles(nest.axes, score, value, self._dot.operands[1])
         assert column is not None
         self._column = column
-        self._height = product(axis.extent for axis in self._rows)
-        outer = [axis.extent for axis in self._batch]
-        self._row_tiles = ceil_divide(self._height, self._mixing.rows)
-        spare = lower(product(outer)) * upper(self._row_tiles) // _ENOUGH_TASKS
-        self._tiles = min(max(spare, 1), _MOST_TILES_IN_BLOCK)
-        self._key_width = self._scoring.vectors * self._lanes
-        self._keys = max(_KEYS_IN_BLOCK // self._key_width, 1) * self._key_width
-        self._value_width = self._mixing.vectors * self._lanes
-        self._value_panels = ceil_divide(column.extent, self._value_width)
+        self.height = product(axis.extent for axis in self._rows)
+        self.work = work(nest.destination, nest.body) // self._lanes
+        pairs = product(axis.extent for axis in self._batch) * self.height * self._key.extent
+        self.multiply_adds = pairs * (column.extent + self._depth.extent)
 
+    def _divide(self, rows: int, key_width: int, value_width: int, target: Target) -> None:
+        """Set the tasks and the scratch, for tiles of these sizes."""
+        self._tile_rows, outer = rows, [axis.extent for axis in self._batch]
+        self._row_tiles = ceil_divide(self.height, rows)
+        self._most_tiles = max(min(upper(self._row_tiles), _MOST_TILES_IN_BLOCK), 1)
+        tasks = (thread_count(target) - 1) * _TASKS_FOR_EACH_HELPER
+        wanted = ceil_divide(tasks, max(lower(product(outer)), 1))
+        blocks = maximum(ceil_divide(self._row_tiles, self._most_tiles), wanted)
+        self._blocks = minimum(blocks, self._row_tiles)
+        self.tasks = [*outer, self._blocks]
+
+        key_bytes = 4 * max(upper(self._depth.extent + self._column.extent), 1)
+        keys = min(_KEYS_IN_BLOCK, target.cache_bytes // 4 // key_bytes, upper(self._key.extent))
+        self._keys = max(-(-keys // key_width), 1) * key_width
         # Scratch holds one tile's scores, then for each query its sums, its top score and total.
         self._scores_stride = self._keys + self._lanes
-        self._top = upper(self._value_panels) * self._value_width
-        self._state_stride = self._top + self._lanes
-        rows = self._mixing.rows
-        self.scratch_bytes = 4 * rows * (self._scores_stride + self._tiles * self._state_stride)
-        self.tasks = [*outer, ceil_divide(self._row_tiles, self._tiles)]
-        self.work = work(nest.destination, nest.body) // self._lanes
-        pairs = upper(product(outer) * self._height * self._key.extent)
-        self.multiply_adds = pairs * upper(column.extent + self._dot.axes[0].extent)
-        self.name = f"attention_{rows}x{self._key_width}"
+        self._top = -(-upper(self._column.extent) // value_width) * value_width
+        self._state_stride = self._top + max(self._lanes, 2)
+        self._own_scratch = rows * (self._scores_stride + self._most_tiles * self._state_stride)
+        self.scratch_bytes = 4 * self._own_scratch
+
+    def _stage(self, code: Evaluator, batch: Point, first_key: Index, to: Pointer) -> None:
+        """Prepare a block of keys and values, for all the task's queries."""
+
+    @abstractmethod
+    def _score(
+        self, code: Evaluator, scores: Pointer, rows: list[Point], first_key: Index, staged: Pointer
+    ) -> None:
+        """Store the products of a tile's queries and a block's keys."""
+
+    @abstractmethod
+    def _mix(
+        self,
+        code: Evaluator,
+        weights: Pointer,
+        state: Pointer,
+        batch: Point,
+        first_key: Index,
+        staged: Pointer,
+    ) -> None:
+        """Add a block's weighted values to the sums of a tile's queries."""
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         *outer, block = task
-        batch, rows = dict(zip(self._batch, outer, strict=True)), self._mixing.rows
+        batch, rows = dict(zip(self._batch, outer, strict=True)), self._tile_rows
         scores = scratch.cast(FLOAT32)
-        states = scores + rows * self._scores_stride
-        first_tile = block * self._tiles
-        tiles = minimum(self._row_tiles - first_tile, self._tiles)
-        with code.loop(self._tiles * rows, 0, tiles * rows) as number:
+        states, staged = scores + rows * self._scores_stride, scores + self._own_scratch
+        first, end = (code.word(n * self._row_tiles // self._blocks) for n in (block, block + 1))
+        first_tile, tiles = code.bind(first, self._row_tiles), end - first
+        with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)
             with code.loop(self._state_stride // self._lanes) as vector:
                 zero = code.function.constant(0, FLOAT32, self._lanes)
                 code.address(state, vector * self._lanes).store(zero)
             state[self._top] = -math.inf
-        with (
-            code.loop(ceil_divide(self._key.extent, self._keys)) as key_block,
-            code.loop(self._tiles, 0, tiles) as tile,
-        ):
-            first_row, first_key = (first_tile + tile) * rows, key_block * self._keys
-            state = code.address(states, tile * rows * self._state_stride)
-            self._score(code, scores, batch, first_row, key_block)
-            with code.loop(rows) as number:
-                row_scores = code.address(scores, number * self._scores_stride)
-                top = self._modify(
-                    code, row_scores, self._row(batch, first_row + number), first_key
-                )
-                row_state = code.address(state, number * self._state_stride)
-                self._exponentiate(code, row_scores, row_state, top, first_key)
-            self._mix(code, scores, state, batch, first_key)
-        with code.loop(self._tiles * rows, 0, tiles * rows) as number:
+        with code.loop(ceil_divide(self._key.extent, self._keys)) as key_block:
+            first_key = key_block * self._keys
+            self._stage(code, batch, first_key, staged)
+            with code.loop(self._most_tiles, 0, tiles) as tile:
+                first_row = (first_tile + tile) * rows
+                state = code.address(states, tile * rows * self._state_stride)
+                points = [self._row(batch, first_row + number) for number in range(rows)]
+                self._score(code, scores, points, first_key, staged)
+                with code.loop(rows) as number:
+                    row = self._row(batch, first_row + number)
+                    row_scores = code.address(scores, number * self._scores_stride)
+                    top = self._modify(code, row_scores, row, first_key)
+                    row_state = code.address(state, number * self._state_stride)
+                    self._exponentiate(code, row_scores, row_state, top, first_key)
+                self._mix(code, scores, state, batch, first_key, staged)
+        with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)
             self._finish(code, state, self._row(batch, first_tile * rows + number))
 
     def _row(self, batch: Point, position: Index) -> Point:
-        return batch | row_point(self._rows, self._height, position)
+        return batch | row_point(self._rows, self.height, position)
 
     def _key_count(self, first_key: Index) -> Index:
         return minimum(self._key.extent - first_key, self._keys)
-
-    def _score(
-        self, code: Evaluator, scores: Pointer, batch: Point, first_row: Index, key_block: Index
-    ) -> None:
-        query, keys = self._dot.operands
-        lefts = [
-            substitute(query, self._row(batch, first_row + n)) for n in range(self._scoring.rows)
-        ]
-        panels = self._keys // self._key_width
-        used = ceil_divide(self._key_count(key_block * self._keys), self._key_width)
-        with code.loop(panels, 0, used) as panel:
-            columns = column_vectors(key_block * panels + panel, self._scoring.vectors, self._lanes)
-            rights = [substitute(keys, batch | {self._key: column}) for column in columns]
-            tile = multiply(code, self._dot.axes, lefts, rights, self._lanes)
-            spill(tile, code.address(scores, panel * self._key_width), self._scores_stride)
 
     def _modify(self, code: Evaluator, scores: Pointer, row: Point, first_key: Index) -> Value:
         """Scale and mask one query's scores, and return the greatest."""
@@ -156,32 +161,6 @@ class Attention(Kernel):
                 sums = code.address(state, vector * lanes)
                 sums.store(sums.load(lanes) * decay)
         state[self._top], state[self._top + 1] = top, new_total
-
-    def _mix(
-        self, code: Evaluator, weights: Pointer, state: Pointer, batch: Point, first_key: Index
-    ) -> None:
-        rows, vectors, lanes = self._mixing.rows, self._mixing.vectors, self._lanes
-        with code.loop(self._value_panels) as panel:
-            start = code.address(state, panel * self._value_width)
-            sums = Sums(
-                [
-                    [
-                        (start + (r * self._state_stride + v * lanes)).load(lanes)
-                        for v in range(vectors)
-                    ]
-                    for r in range(rows)
-                ]
-            )
-            with code.loop(self._keys, 0, self._key_count(first_key)) as step:
-                at = code.address(weights, step)
-                points = (
-                    batch | {self._key: first_key + step, self._column: column}
-                    for column in column_vectors(panel, vectors, lanes)
-                )
-                rights = [code.value(substitute(self._attend.operands[1], p)) for p in points]
-                lefts = [partial(at.__getitem__, r * self._scores_stride) for r in range(rows)]
-                sums.add(lefts, rights)
-            spill(sums.tile(), start, self._state_stride)
 
     def _finish(self, code: Evaluator, state: Pointer, row: Point) -> None:
         total = state[self._top + 1]

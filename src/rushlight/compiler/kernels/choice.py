@@ -1,5 +1,7 @@
 """Chooses the kernels that carry out each step."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from rushlight.compiler.ir.expression import Expr
@@ -16,8 +18,8 @@ from rushlight.compiler.ir.graph import (
     axes_for,
     formula_over,
 )
-from rushlight.compiler.ir.index import Axis, Index, minimum, product
-from rushlight.compiler.kernels.attention import Attention
+from rushlight.compiler.ir.index import Axis, Index, clamp, minimum, product
+from rushlight.compiler.kernels.attention_products import DirectAttention, TiledAttention
 from rushlight.compiler.kernels.integer_product import IntegerProduct
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.loops import Loops
@@ -26,6 +28,9 @@ from rushlight.compiler.kernels.product import Product
 from rushlight.compiler.kernels.rows import RowCall, Rows
 from rushlight.compiler.kernels.window import Window
 from rushlight.compiler.target import Target
+
+Choice = tuple[Kernel, Index]
+"""A kernel, and 1 for the sizes that it runs at or else 0."""
 
 
 class Launch(NamedTuple):
@@ -53,7 +58,7 @@ class Chooser:
 
     def __init__(self, target: Target) -> None:
         self._target = target
-        self._kernels: dict[Nest | RowCall, Kernel] = {}
+        self._kernels: dict[Nest | RowCall, list[Choice]] = {}
 
     def schedule(self, method: Method) -> list[list[Launch] | Effect]:
         """The effects, and between them groups of launches that threads share out together.
@@ -78,9 +83,9 @@ class Chooser:
             found = [self._launch(to, _copying(value, corner)) for to, value, corner in parts]
         else:
             found = [self._launch(step, step.definition)] if isinstance(step, Tensor) else []
-        return [launch for launch in found if launch is not None and launch.tasks != 0]
+        return [launch for launches in found for launch in launches if launch.tasks != 0]
 
-    def _launch(self, tensor: Tensor, definition: object) -> Launch | None:
+    def _launch(self, tensor: Tensor, definition: object) -> list[Launch]:
         lowering = Lowering()
         computation: Nest | RowCall
         match definition:
@@ -94,21 +99,32 @@ class Chooser:
                 axes = tuple(each for each in row if isinstance(each, Axis))
                 computation = RowCall(function, axes, rows, operands[0].shape[-1], arguments)
             case _:
-                return None
+                return []
         if computation not in self._kernels:
             self._kernels[computation] = self._choose(computation)
         elements = product(axis.extent for axis in computation.axes)
-        kernel = self._kernels[computation]
-        return Launch(kernel, lowering, kernel.task_count * minimum(elements, 1))
+        return [
+            Launch(kernel, lowering, kernel.task_count * minimum(elements, 1) * runs)
+            for kernel, runs in self._kernels[computation]
+        ]
 
-    def _choose(self, computation: Nest | RowCall) -> Kernel:
+    def _choose(self, computation: Nest | RowCall) -> list[Choice]:
         if isinstance(computation, RowCall):
-            return Rows(computation)
-        if computation.tilings:
-            if len(computation.tilings) > 1:
-                return Attention(computation, self._target)
-            kind = IntegerProduct if computation.tilings[0].dot else Product
-            return kind(computation, self._target)
-        if Window.suits(computation):
-            return Window(computation, self._target)
-        return Loops(computation, self._target)
+            return [(Rows(computation), 1)]
+        if not computation.tilings:
+            plain = Window if Window.suits(computation) else Loops
+            return [(plain(computation, self._target), 1)]
+        tiled, by_rows = self._products(computation)
+        many = clamp(tiled.height - tiled.few_rows, 0, 1) if tiled.few_rows else 1
+        if many == 1:
+            return [(tiled, 1)]
+        single = by_rows()
+        single.is_alternative = many != 0
+        return [(tiled, many), (single, 1 - many)]
+
+    def _products(self, nest: Nest) -> tuple[Kernel, Callable[[], Kernel]]:
+        """The kernel for many rows, and what makes the one for a few."""
+        if len(nest.tilings) > 1:
+            return TiledAttention(nest, self._target), partial(DirectAttention, nest, self._target)
+        kind = IntegerProduct if nest.tilings[0].dot else Product
+        return kind(nest, self._target), partial(kind, nest, self._target, few_rows=True)

@@ -144,14 +144,22 @@ class Evaluator:
             yield [self.bind(position, extent) for extent in extents[:1]] + indices[::-1]
 
     def sweep(
-        self, extent: Index, lanes: int, start: Index = 0, stop: "Index | None" = None
+        self,
+        extent: Index,
+        lanes: int,
+        start: Index = 0,
+        stop: "Index | None" = None,
+        unrolled: int = 0,
     ) -> Iterator[Index]:
         """Positions along an axis, a vector at a time, from vector number `start` to `stop`.
 
-        It yields once within the loop over whole vectors, and once more for any remainder.
+        It yields once within the loop over whole vectors, and once more for any remainder. A whole
+        axis of no more than `unrolled` vectors needs no loop, and yields for each.
         """
         whole, rest = extent // lanes, extent % lanes
-        if whole != 0:
+        if isinstance(whole, int) and whole <= unrolled and stop is None:
+            yield from (vector * lanes + lane(lanes) for vector in range(whole))
+        elif whole != 0:
             last = None if stop is None else values.at_most(self.word(stop), self.word(whole))
             with self.loop(whole, start, last) as vector:
                 yield vector * lanes + lane(lanes)

@@ -16,9 +16,9 @@ from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
 from rushlight.compiler.kernels.nest import Nest, Read
 from rushlight.compiler.kernels.product import Product
-from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill
-from rushlight.compiler.language.dot import by_row, dot, left_operand
-from rushlight.compiler.language.memory import Pointer, stack_array
+from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors
+from rushlight.compiler.language.dot import by_row, dot, left_operand, opening
+from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Target
 
@@ -26,8 +26,9 @@ _LINE = 64
 
 
 class IntegerProduct(Product):
-    def __init__(self, nest: Nest, target: Target) -> None:
-        super().__init__(nest, target)
+    def __init__(self, nest: Nest, target: Target, few_rows: bool = False) -> None:
+        super().__init__(nest, target, few_rows)
+        self._packed_width = nest.tilings[0].vectors * self._lanes
         assert self._tiling.dot is not None
         self._form = self._tiling.dot
         self._stride = self._form.depth << self._tiling.nibbles
@@ -52,67 +53,70 @@ class IntegerProduct(Product):
                     within = flatten([*point.values(), position], [axis.extent for axis in axes])
                     start = code.address(staged, number * self._row_length + within)
                     start.store(value.broadcast(lanes_in(position)))
-        return partial(self._multiply, code, batch, staged)
+        rows = [self._row(batch, first_row + number) for number in range(self._tiling.rows)]
+        return partial(self._multiply, code, batch, rows, staged)
 
-    def _multiply(self, code: Evaluator, batch: Point, staged: Pointer, panel: Index) -> Tile:
-        corner = batch | {self._column: panel * self._width} | dict.fromkeys(self._dot.axes, 0)
-        first = substitute(self._dot.operands[1], corner)
-        assert isinstance(first, Read)
-        weights, extents = code.pointer(first), [axis.extent for axis in self._dot.axes]
-        depth, group = product(extents), self._tiling.group
+    def _multiply(
+        self, code: Evaluator, batch: Point, rows: list[Point], staged: Pointer, panel: Index
+    ) -> Tile:
+        form, lanes, group = self._form, self._lanes, self._tiling.group
+        corner = batch | dict.fromkeys(self._dot.axes, 0)
+        weights = []
+        for column in range(0, self._width, lanes // form.rows):
+            point = corner | {self._column: panel * self._width + column}
+            first = substitute(self._dot.operands[1], point)
+            assert isinstance(first, Read)
+            weights.append(code.pointer(first))
+        extents = [axis.extent for axis in self._dot.axes]
         if not group:
-            return self._sums(code, staged, weights, 0, ceil_divide(depth, self._stride))
+            zeros = [code.function.constant(0, INT32)] * len(rows)
+            steps = ceil_divide(product(extents), self._stride)
+            return self._sums(code, staged, weights, zeros, 0, steps)
 
-        # Each group has its own scale, so its sums join a second, float tile in memory.
-        rows, vectors, lanes = self._tiling.rows, self._tiling.vectors, self._lanes
-        totals = stack_array(code.function, FLOAT32, rows * self._width)
-        cells = [[totals + (r * vectors + v) * lanes for v in range(vectors)] for r in range(rows)]
-        spill([[code.function.constant(0, FLOAT32, lanes)] * vectors] * rows, totals, self._width)
-        with code.loop(depth // group) as number:
+        scale, start = self._dot.operands[2:]
+        columns = column_vectors(panel, self._tiling.vectors, lanes)
+        zero = code.function.constant(0, FLOAT32, lanes)
+        totals = [[Variable(zero) for _ in columns] for _ in rows]
+        with code.loop(product(extents) // group) as number:
+            at = dict(zip(self._dot.axes, unflatten(number * group, extents), strict=True))
+            starts = [code.value(substitute(start, row | at)) for row in rows]
             steps = group // self._stride
-            tile = self._sums(code, staged, weights, number * steps, steps)
-            point = batch | dict(
-                zip(self._dot.axes, unflatten(number * group, extents), strict=True)
-            )
-            for v, column in enumerate(column_vectors(panel, vectors, lanes)):
-                scale = code.value(
-                    substitute(self._dot.operands[2], point | {self._column: column})
-                )
-                for cell, sums in zip(cells, tile, strict=True):
-                    cell[v].store(multiply_add(sums[v].astype(FLOAT32), scale, cell[v].load(lanes)))
-        return [[cell.load(lanes) for cell in row] for row in cells]
+            tile = self._sums(code, staged, weights, starts, number * steps, steps)
+            for row, row_totals, sums in zip(rows, totals, tile, strict=True):
+                for column, total, whole in zip(columns, row_totals, sums, strict=True):
+                    factor = code.value(substitute(scale, row | at | {self._column: column}))
+                    total.set(multiply_add(whole.astype(FLOAT32), factor, total.get()))
+        return [[total.get() for total in row] for row in totals]
 
     def _sums(
-        self, code: Evaluator, staged: Pointer, weights: Pointer, first: Index, steps: Index
+        self,
+        code: Evaluator,
+        staged: Pointer,
+        weights: list[Pointer],
+        starts: list[Value],
+        first: Index,
+        steps: Index,
     ) -> Tile:
         form, tiling, lanes = self._form, self._tiling, self._lanes
         size = lanes // form.rows * form.depth  # the weights in one vector
-        zero = code.function.constant(0, INT32, lanes)
-        sums = Sums(
-            [[zero] * tiling.vectors * form.rows] * (tiling.rows // form.rows), partial(dot, form)
-        )
+        leading = range(0, tiling.rows, form.rows)
+        initial = (opening(form, starts[row : row + form.rows], lanes) for row in leading)
+        sums = Sums([[each] * len(weights) for each in initial], partial(dot, form))
 
         def left(start: Pointer, row: int) -> Value:
             rows = [start + (row + n) * self._row_length for n in range(form.rows)]
             return left_operand(form, rows, lanes)
 
         with code.loop(steps) as step:
-            at = code.address(weights, (first + step) * self._width * form.depth)
-            stored = [(at + n * size).load(size) for n in range(tiling.vectors * form.rows)]
+            offset = (first + step) * self._packed_width * form.depth
+            stored = [code.address(each, offset).load(size) for each in weights]
             wide = [each.astype(np.dtype(form.right)) for each in stored]
-            for half, unpack in enumerate((_low, _high) if tiling.nibbles else (lambda x: x,)):
+            for half in range(1 + tiling.nibbles):
                 start = code.address(staged, (first + step) * self._stride) + half * form.depth
-                lefts = [partial(left, start, row) for row in range(0, tiling.rows, form.rows)]
-                sums.add(lefts, [unpack(each) for each in wide])
-        tile = [row for totals in sums.tile() for row in by_row(form, totals)]
-        return [[total >> 4 for total in row] for row in tile] if tiling.nibbles else tile
+                rights = [_nibbles(each, half) for each in wide] if tiling.nibbles else wide
+                sums.add([partial(left, start, row) for row in leading], rights)
+        return [row for totals in sums.tile() for row in by_row(form, totals)]
 
 
-def _low(pair: Value) -> Value:
-    """16 times the low nibble. Leaving nibbles in the top of a byte spares shifting them down."""
-    spare = 8 * pair.dtype.itemsize - 8
-    return (pair << spare + 4) >> spare
-
-
-def _high(pair: Value) -> Value:
-    return pair & -16
+def _nibbles(pairs: Value, half: int) -> Value:
+    return (pairs >> 4 if half else pairs) & 15

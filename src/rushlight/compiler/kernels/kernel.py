@@ -2,9 +2,16 @@
 
 from abc import ABC, abstractmethod
 
-from rushlight.compiler.ir.index import Index, product
+from rushlight.compiler.artifact import Slot
+from rushlight.compiler.ir.index import Index, Symbol, product
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.support import MOST_THREADS
+from rushlight.compiler.target import Target
+
+
+def thread_count(target: Target) -> Index:
+    return Symbol(int(Slot.THREADS), 1, MOST_THREADS) if target.threaded else 1
 
 
 class Kernel(ABC):
@@ -14,7 +21,13 @@ class Kernel(ABC):
     work: Index
     """Roughly how many instructions all tasks take."""
     scratch_bytes: int = 0
-    multiply_adds: int = 0
+    multiply_adds: Index = 0
+    is_alternative = False
+    """It stands in for the kernel before it, at some sizes."""
+    height: Index = 1
+    """The rows of a product."""
+    few_rows: int = 0
+    """Up to this height, a kernel that takes one row at a time is quicker."""
 
     @property
     def task_count(self) -> Index:

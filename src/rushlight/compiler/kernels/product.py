@@ -19,6 +19,7 @@ from rushlight.compiler.kernels.tile import (
     Tile,
     column_vectors,
     multiply,
+    one_row,
     roles,
     row_point,
     spill,
@@ -33,29 +34,35 @@ _SHALLOW, _SHORT_EPILOGUE = 128, 16
 
 
 class Product(Kernel):
-    def __init__(self, nest: Nest, target: Target) -> None:
+    def __init__(self, nest: Nest, target: Target, few_rows: bool = False) -> None:
+        """With `few_rows`, a tile is one row by several panels, as when a model decodes."""
         self._nest = nest
         (self._dot,), (self._tiling,) = find(Reduce, nest.body), nest.tilings
         self._batch, self._rows, column = roles(nest.axes, *self._dot.operands[:2])
         assert column is not None
         self._column = column
-        self._height = product(axis.extent for axis in self._rows)
+        self.height = product(axis.extent for axis in self._rows)
         self._lanes = target.lanes_of(self._dot.dtype.itemsize)
+        if few_rows:
+            self._tiling = one_row(self._tiling, column.extent, self._lanes)
+        self.few_rows = (self._tiling.rows + 1) // 3
         self._width = self._tiling.vectors * self._lanes
         self._panels = ceil_divide(column.extent, self._width)
         self._depth = upper(product(axis.extent for axis in self._dot.axes))
         outer = [axis.extent for axis in self._batch]
-        row_tiles = ceil_divide(self._height, self._tiling.rows)
+        row_tiles = ceil_divide(self.height, self._tiling.rows)
         panel_bytes = max(self._depth * self._width * self._dot.operands[1].dtype.itemsize, 1)
+        # Where the height varies, a second kernel takes the calls with the fewest rows.
+        least_tiles = 1 if few_rows else max(min(upper(row_tiles), 4), 1)
         blocks = max(
             ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
-            ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), 1)),
+            ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), least_tiles)),
             key=upper,
         )
         self._block = max(upper(ceil_divide(upper(self._panels), blocks)), 1)
         self.tasks = [*outer, ceil_divide(self._panels, self._block), row_tiles]
         self.work = work(nest.destination, nest.body) // self._lanes
-        self.multiply_adds = upper(product(axis.extent for axis in nest.axes)) * self._depth
+        self.multiply_adds = product(axis.extent for axis in nest.axes + self._dot.axes)
         self.name = f"product_{self._tiling.rows}x{self._width}"
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
@@ -90,7 +97,7 @@ class Product(Kernel):
         return multiply_panel
 
     def _row(self, batch: Point, position: Index) -> Point:
-        return batch | row_point(self._rows, self._height, position)
+        return batch | row_point(self._rows, self.height, position)
 
     def _finishes_in_registers(self) -> bool:
         short = sum(map(cost, walk(self._nest.body, stop=Reduce))) <= _SHORT_EPILOGUE

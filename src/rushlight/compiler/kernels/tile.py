@@ -9,7 +9,7 @@ from functools import partial
 
 from rushlight.compiler.ir.expression import Expr
 from rushlight.compiler.ir.graph import Tiling
-from rushlight.compiler.ir.index import Axis, Index, minimum, unflatten, upper
+from rushlight.compiler.ir.index import Axis, Index, ceil_divide, minimum, unflatten, upper
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lane
@@ -58,6 +58,15 @@ def best_tiling(
         if count * vectors + (vectors * together if count > 1 else 1) + 1 <= registers
     )
     return min(candidates, key=cycles)
+
+
+def one_row(tiling: Tiling, width: Index, lanes: int) -> Tiling:
+    """A tile for a single row, over as many of `tiling`'s panels as keep its sums in flight."""
+    panels = ceil_divide(width, tiling.vectors * lanes)
+    most = max((_MOST_VECTORS // 2 if tiling.group else _MOST_VECTORS) // tiling.vectors, 1)
+    together = next(count for count in range(most, 0, -1) if panels % count == 0)
+    rows = tiling.dot.rows if tiling.dot else 1
+    return tiling._replace(rows=rows, vectors=tiling.vectors * together)
 
 
 def _expected_tiles(extent: Index, size: int) -> float:

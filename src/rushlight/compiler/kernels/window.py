@@ -42,7 +42,7 @@ class Window(Kernel):
         self.work = work(self._destination, self._body) // self._lanes
         self.name = "depthwise" if self._reduction.reducer is DOT else "pool"
         if self._reduction.reducer is DOT:
-            self.multiply_adds = upper(product(a.extent for a in nest.axes + self._reduction.axes))
+            self.multiply_adds = product(a.extent for a in nest.axes + self._reduction.axes)
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         group, length = upper(self._group), self._slide.extent

@@ -5,10 +5,13 @@ from operator import add
 
 import numpy as np
 
-from rushlight.compiler.dtypes import INT32, DType
+from rushlight.compiler.dtypes import INT16, INT32, UINT8, DType
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.language.values import Value, llvm_type, vector
 from rushlight.compiler.target import Dot
+
+WIDENING_DEPTH = 32
+"""The products of bytes and nibbles that a pair of int16 sums can hold."""
 
 
 def _reinterpreted(value: Value, dtype: DType) -> Value:
@@ -24,19 +27,41 @@ def left_operand(form: Dot, rows: list[Pointer], lanes: int) -> Value:
     return _reinterpreted(runs.broadcast(lanes // form.rows), rows[0].dtype)
 
 
+def opening(form: Dot, starts: list[Value], lanes: int) -> Value:
+    """Sums that begin at an int32 for each of `form.rows` rows, or at `as_start` of it."""
+    if form.rows > 1:
+        return vector([start for start in starts for _ in range(lanes // form.rows)])
+    spread = starts[0].broadcast(lanes)
+    return _reinterpreted(spread, INT16) if form.widening else spread
+
+
+def as_start(start: Value) -> Value:
+    """A pair of int16 sums gets half of an even start each, so that neither overflows."""
+    return ((start >> 1) & 0xFFFF) * 0x10001
+
+
 def dot(form: Dot, total: Value, left: Value, right: Value) -> Value:
     """`total` plus the products. With two rows, its lanes are a row-major 2 by 2 matrix."""
     if form.intrinsic is None:
         products = left.astype(INT32) * right.astype(INT32)
         steps = (products.pick(range(n, products.lanes, form.depth)) for n in range(form.depth))
         return total + reduce(add, steps)
+    if right.dtype == UINT8:  # an instruction takes its unsigned operand first
+        left, right = right, left
     operands = (total, left, right) if form.accumulates else (left, right)
-    result = total.function.call(form.intrinsic, *operands, returns=INT32, lanes=total.lanes)
+    result = total.function.call(form.intrinsic, *operands, returns=total.dtype, lanes=total.lanes)
     return result if form.accumulates else total + result
 
 
 def by_row(form: Dot, totals: list[Value]) -> list[list[Value]]:
     """The sums of one group of rows, as a list of plain vectors for each row."""
+    if form.widening:
+        function, lanes = totals[0].function, totals[0].lanes
+        ones = function.constant(1, INT16, lanes)
+        totals = [
+            function.call(form.widening, each, ones, returns=INT32, lanes=lanes // 2)
+            for each in totals
+        ]
     if form.rows == 1:
         return [totals]
     halves = [_reinterpreted(total, np.dtype(np.int64)) for total in totals]

@@ -1,7 +1,9 @@
-"""Conversions that include the 16-bit floats, in integer arithmetic that every target has."""
+"""Conversions that include the 16-bit floats, in integer arithmetic where the target has none."""
+
+from llvmlite import ir
 
 from rushlight.compiler.dtypes import BFLOAT16, FLOAT32, HALVES, UINT16, UINT32, DType
-from rushlight.compiler.language.values import Value, where
+from rushlight.compiler.language.values import Value, llvm_type, where
 
 _SIGN = 0x8000_0000
 _INFINITY = 0x7F80_0000
@@ -13,12 +15,29 @@ def convert(value: Value, dtype: DType) -> Value:
         return value
     if value.dtype in HALVES:
         value = _widened(value)
+    if dtype in HALVES and _is_native(value, dtype):
+        builder, half = value.function.builder, _half_type(value.lanes)
+        bits = builder.fptrunc(value.astype(FLOAT32).llvm, half)
+        return value.like(builder.bitcast(bits, llvm_type(dtype, value.lanes)), dtype)
     if dtype in HALVES:
         return _narrowed(value.astype(FLOAT32), dtype).astype(UINT16).bitcast(dtype)
     return value.astype(dtype)
 
 
+def _is_native(value: Value, dtype: DType) -> bool:
+    target = value.function.target
+    return dtype != BFLOAT16 and ("f16c" in target.features or target.architecture == "aarch64")
+
+
+def _half_type(lanes: int) -> ir.Type:
+    return ir.VectorType(ir.HalfType(), lanes) if lanes > 1 else ir.HalfType()
+
+
 def _widened(half: Value) -> Value:
+    if _is_native(half, half.dtype):
+        builder = half.function.builder
+        number = builder.bitcast(half.llvm, _half_type(half.lanes))
+        return half.like(builder.fpext(number, llvm_type(FLOAT32, half.lanes)), FLOAT32)
     bits = half.bitcast(UINT16).astype(UINT32)
     if half.dtype == BFLOAT16:
         return (bits << 16).bitcast(FLOAT32)

@@ -19,6 +19,7 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import dense_strides
+from rushlight.compiler.lifting.sizes import Sizes
 from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.operators.conditions import Refusal, require
 from rushlight.compiler.operators.views import permute, reshape
@@ -75,12 +76,13 @@ class Frame:
         file: ProgramFile,
         plan: schema.ExecutionPlan,
         method: Method,
+        sizes: Sizes,
         stored: dict[Source, Tensor],
     ) -> None:
         self.declared = [value.val for value in plan.values]
         self.variables: dict[int, Variable | IntegerVariable | ScalarVariable] = {}
         self._file = file
-        self._method = method
+        self._method, self._sizes = method, sizes
         self._stored = stored
         self._written: dict[int, Any] = {}
         self._memory: dict[Location, Tensor | Variable | _Initial] = {}
@@ -116,7 +118,7 @@ class Frame:
             case schema.Tensor():
                 return self._read_tensor(number, declared)
             case _ if number in self._written:
-                return self._written[number]
+                return self._sizes.narrowed(self._written[number])
             case schema.IntList(items) | schema.TensorList(items):
                 return [self.read(item) for item in items]
             case schema.OptionalTensorList(items):

@@ -8,7 +8,7 @@ from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
 from rushlight.compiler.dtypes import BOOL, FLOAT64, INT64
-from rushlight.compiler.ir.expression import LEAST, Expr, Load, as_expr
+from rushlight.compiler.ir.expression import LEAST, Apply, Expr, Load, as_expr, as_index, constant
 from rushlight.compiler.ir.graph import (
     Assign,
     Call,
@@ -22,7 +22,7 @@ from rushlight.compiler.ir.graph import (
     needed_by,
 )
 from rushlight.compiler.ir.index import Index, Symbol, Symbolic
-from rushlight.compiler.ir.term import find
+from rushlight.compiler.ir.term import find, replace
 from rushlight.compiler.lifting.boundary import Boundary
 from rushlight.compiler.lifting.delegates import DelegateArguments
 from rushlight.compiler.lifting.frame import Frame, element_type
@@ -87,7 +87,7 @@ class _Lifter:
         self._info = self._code.info
         self._method = Method(plan.name, [], Slot.FIRST_FREE)
         self._sizes = Sizes(self._method, knowledge)
-        self._frame = Frame(file, plan, self._method, stored)
+        self._frame = Frame(file, plan, self._method, self._sizes, stored)
         self._boundary = Boundary(self._method, self._sizes, self._info.symbols)
         self._delegate_arguments = DelegateArguments(self._code, self._frame)
         self._labels = {destination: Label() for destination in self._code.jumps.values()}
@@ -203,7 +203,7 @@ class _Lifter:
         match instruction:
             case schema.KernelCall(_, [_, _, index, _, _]) if position in self._code.assertions:
                 self.origin = f"a check in {place}"
-                self._assert(self._frame.read(index), self._code.assertions[position])
+                self._assert(self._frame.read(index), position)
             case schema.KernelCall():
                 name = self._code.name(instruction)
                 self.origin = f"{name} in {place}"
@@ -219,9 +219,15 @@ class _Lifter:
                 self.origin = place
                 self._jump(self._frame.read(condition), destination)
 
-    def _assert(self, index: Any, message: str) -> None:
+    def _assert(self, index: Any, position: int) -> None:
+        """A check is stored as an index, which is 0 if its condition holds."""
         require(isinstance(index, int | Symbolic | Expr), "its condition must be a number")
-        self.guard(as_expr(index).eq(0), Problem(self.origin, (message,)))
+        self.guard(as_expr(index).eq(0), Problem(self.origin, (self._code.assertions[position],)))
+        if not self._code.controlled[position] and not isinstance(index, Expr):
+            value = self._sizes.value_of(index)
+            for part in find(Apply, value):
+                if part.dtype == BOOL and as_index(replace(value, part, constant(0, BOOL))):
+                    self._sizes.assume(part)
 
     def _kernel(self, name: str, read: list[int], written: list[int]) -> None:
         if name == STORE_ROW:
@@ -263,6 +269,9 @@ class _Lifter:
             _signature(function).bind(*arguments, **keywords)
         except TypeError:
             raise Refusal(f"it cannot take {len(arguments)} arguments") from None
+        if any(isinstance(self._frame.declared[number], schema.Tensor) for number in written):
+            for argument in arguments:
+                self._sizes.note_used(argument)
         result = function(*arguments, **keywords)
         return result if isinstance(result, list) else [result]
 

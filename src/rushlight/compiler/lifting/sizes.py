@@ -3,19 +3,30 @@
 A file stores only an upper bound for each. Such a size starts as a symbol. When an operator
 shows that it must equal something older, or lie in a narrower range, lifting starts again with
 that knowledge, and the size is checked at the point where it arrives.
+
+A number read from a tensor has no bounds at all, until the model's own checks give it some.
 """
 
+import operator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rushlight.compiler.artifact import Problem
-from rushlight.compiler.ir.expression import Const, Expr, as_expr
+from rushlight.compiler.ir.expression import Apply, Const, Expr, as_expr, as_index
 from rushlight.compiler.ir.graph import Assign, Guard, Method, Shape
-from rushlight.compiler.ir.index import Index, Symbol, lower, terms_of, upper
+from rushlight.compiler.ir.index import Index, Symbol, lower, maximum, minimum, terms_of, upper
 from rushlight.compiler.ir.term import free, substitute
 from rushlight.compiler.operators.conditions import require_at_most, site
 
 LARGEST = (1 << 63) - 1
 _SLACK = 4
+# For each comparison of two integers, a difference that is never negative where it holds.
+_MARGINS: dict[object, Any] = {
+    operator.le: lambda a, b: b - a,
+    operator.lt: lambda a, b: b - a - 1,
+    operator.ge: lambda a, b: a - b,
+    operator.gt: lambda a, b: a - b - 1,
+}
 
 
 class Learned(Exception):
@@ -40,6 +51,10 @@ class Sizes:
         self.block = 0
         """Counts the stretches of code between jumps and their destinations."""
         self._first_open = 0
+        self._values: dict[Index, Expr] = {}
+        self._unused: set[int] = set()
+        """The slots of numbers read from data, on which no tensor depends yet."""
+        self._narrowed: dict[Symbol, Symbol] = {}
 
     def start_block(self, conditional: bool) -> None:
         """What a branch requires says nothing about the sizes from before it."""
@@ -53,7 +68,47 @@ class Sizes:
 
     def of_value(self, value: Expr, least: int, greatest: int) -> Index:
         what = Problem(site.get().origin, ("a value is ", ""))
-        return self.define(self.assigned(value), least, greatest, what)
+        size = self.define(self.assigned(value), least, greatest, what)
+        if isinstance(size, Symbol) and size.slot == self._method.slots - 1:
+            self._values[size] = value
+            self._unused.add(size.slot)
+        return size
+
+    def value_of(self, number: Any) -> Expr:
+        """What a number was computed from."""
+        return self._values.get(number, as_expr(number))
+
+    def note_used(self, argument: Any) -> None:
+        for each in argument if isinstance(argument, list) else (argument,):
+            self._unused.difference_update(s.slot for s in free(each) if isinstance(s, Symbol))
+
+    def narrowed(self, number: Any) -> Any:
+        """A number in terms of the symbols with the best limits so far."""
+        changes = {each: self._narrowed[each] for each in free(number) if each in self._narrowed}
+        return self.narrowed(substitute(number, changes)) if changes else number
+
+    def assume(self, condition: Expr) -> None:
+        """Take a limit from a comparison that has just been checked, on every path."""
+        if not isinstance(condition, Apply) or condition.function not in _MARGINS:
+            return
+        sides = [self.narrowed(as_index(each)) for each in condition.arguments]
+        if any(
+            each is None or lower(each) < -LARGEST - 1 or upper(each) > LARGEST for each in sides
+        ):
+            return  # it may have wrapped around
+        margin = _MARGINS[condition.function](*sides)
+        if upper(margin) < 0 or not (line := self._line(margin)):
+            return
+        symbol, factor, rest = line
+        if symbol.slot in self._unused and abs(factor) == 1:
+            least, greatest = symbol.limits()
+            limits = (
+                (maximum(least, -rest), greatest)
+                if factor > 0
+                else (least, minimum(greatest, rest))
+            )
+            if limits != symbol.limits():
+                self._narrowed[symbol] = self._current[symbol.slot] = Symbol(symbol.slot, *limits)
 
     def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None:
         if not (isinstance(condition, Const) and condition.value):

@@ -16,7 +16,9 @@ from rushlight.compiler.ir.expression import (
 )
 from rushlight.compiler.ir.graph import Method, Step, Tensor
 from rushlight.compiler.ir.index import Axis, Index, upper
+from rushlight.compiler.ir.quantization import arguments_of
 from rushlight.compiler.ir.term import Term, find, replace, rewrite, substitute
+from rushlight.compiler.language.halves import convert
 from rushlight.compiler.operators.normalization import softmax_element
 
 _LONGEST_CHAIN = 12
@@ -97,7 +99,18 @@ class _Match:
         assert isinstance(similarity, Reduce)
         if key in similarity.operands[0].free:
             return None
-        return Reduce(FLOAT32, reducer, (key,), replace(score, products[0], similarity), value)
+        queries, keys = similarity.operands
+        similarity = Reduce(FLOAT32, DOT, similarity.axes, queries, self._unconverted(keys))
+        score = replace(score, products[0], similarity)
+        return Reduce(FLOAT32, reducer, (key,), score, self._unconverted(value))
+
+    def _unconverted(self, operand: Expr) -> Expr:
+        """The kernel widens keys and values as it reads them, so a 16-bit cache is not copied."""
+        if isinstance(operand, Load) and self._is_open(operand.tensor):
+            element = operand.tensor.inlined(operand.indices)
+            if any(isinstance(each, Load) for each in arguments_of(convert, element)):
+                return element
+        return operand
 
 
 def _at(expr: Expr, key: Axis, position: Index) -> Expr:

@@ -47,12 +47,8 @@ def _is_constant(tensor: Tensor) -> bool:
 
 
 def _may_fail(tensor: Tensor) -> bool:
-    match tensor.definition:
-        case (Formula() as formula) | Update(formula=formula):
-            return any(
-                isinstance(each, Lookup | Check) for each in walk(formula.body, *formula.index)
-            )
-    return False
+    parts = walk(tensor.looped.body, *tensor.looped.index) if tensor.looped else ()
+    return any(isinstance(each, Lookup | Check) for each in parts)
 
 
 def find_constants(method: Method) -> None:

@@ -25,7 +25,7 @@ _MOST_PARTS = 96
 _CHEAP = 12
 
 
-def _users(steps: Iterable[Step]) -> dict[Tensor, set[Step]]:
+def users_of(steps: Iterable[Step]) -> dict[Tensor, set[Step]]:
     users = defaultdict(set)
     for step in steps:
         for operand in step.operands:
@@ -65,30 +65,30 @@ def _is_read_once(tensor: Tensor, user: Formula, loads: list[Load]) -> bool:
 
 
 def inline_pointwise(method: Method) -> None:
-    regions, users = method.regions(), _users(method.steps)
+    regions, users = method.regions(), users_of(method.steps)
     for tensor in reversed(method.tensors):
         formula = tensor.formula
         if formula is None or formula.reductions or tensor.private:
             continue
         repeats = _is_broadcast(tensor, formula)
         for user in list(users[tensor]):
-            if not isinstance(user, Tensor) or user.formula is None:
+            if not isinstance(user, Tensor) or (into := user.looped) is None:
                 continue
-            loads = [load for load in user.formula.loads if load.tensor is tensor]
-            if regions[user] != regions[tensor] or not _multiplied(user.formula).isdisjoint(loads):
+            loads = [load for load in into.loads if load.tensor is tensor]
+            if regions[user] != regions[tensor] or not _multiplied(into).isdisjoint(loads):
                 continue
             alone = len(users[tensor]) == 1 and user.constant == tensor.constant
-            if len(_parts(user.formula.body)) > _MOST_PARTS:
+            if len(_parts(into.body)) > _MOST_PARTS:
                 continue
-            if repeats or (alone and _is_read_once(tensor, user.formula, loads)):
-                _write_out(tensor, user, users)
+            if repeats or (alone and _is_read_once(tensor, into, loads)):
+                write_out(tensor, user, users)
         if not users[tensor]:
             for operand in tensor.operands:
                 users[operand].discard(tensor)
     method.tidy()
 
 
-def _write_out(tensor: Tensor, user: Tensor, users: dict[Tensor, set[Step]]) -> None:
+def write_out(tensor: Tensor, user: Tensor, users: dict[Tensor, set[Step]]) -> None:
     def rule(part: Term) -> Expr | None:
         matches = isinstance(part, Load) and part.tensor is tensor
         return tensor.inlined(part.args[2:]) if matches else None
@@ -101,7 +101,7 @@ def _write_out(tensor: Tensor, user: Tensor, users: dict[Tensor, set[Step]]) -> 
 
 def fuse_epilogues(method: Method) -> None:
     """A pointwise tensor takes over the loops of the latest reduction that only it reads."""
-    regions, users = method.regions(), _users(method.steps)
+    regions, users = method.regions(), users_of(method.steps)
     positions = {step: position for position, step in enumerate(method.steps)}
     for tensor in method.tensors:
         formula = tensor.formula

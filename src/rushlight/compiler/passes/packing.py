@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rushlight.compiler.dtypes import DType
 from rushlight.compiler.ir.expression import Expr, Load
-from rushlight.compiler.ir.graph import Tensor, compute
+from rushlight.compiler.ir.graph import Packing, Tensor, compute
 from rushlight.compiler.ir.index import Axis, Index, ceil_divide, minimum
 from rushlight.compiler.ir.quantization import arguments_of, as_dequantized, centre
 from rushlight.compiler.ir.term import substitute
@@ -64,4 +64,6 @@ def packed(
     panels = ceil_divide(column.extent, width)
     shape = (*(a.extent for a in outer), panels, *(a.extent for a in inner), width)
     pack = side_tensor(user, shape, operand.dtype, element)
-    return Load(operand.dtype, pack, *outer, column // width, *inner, column % width)
+    load = Load(operand.dtype, pack, *outer, column // width, *inner, column % width)
+    pack.packing = Packing(operand, load, column, tuple(depth))
+    return load

@@ -4,13 +4,14 @@ Packing is a tensor like any other, so it folds away when the operand is a weigh
 """
 
 from dataclasses import replace
+from functools import partial
 
 from rushlight.compiler.dtypes import BOOL
 from rushlight.compiler.ir import term
 from rushlight.compiler.ir.expression import ATTEND, ATTEND_OR_ZERO, DOT, Reduce, reduce_over
 from rushlight.compiler.ir.graph import Formula, Method, Tensor, Tiling
-from rushlight.compiler.ir.index import product
-from rushlight.compiler.ir.term import find
+from rushlight.compiler.ir.index import Axis, Quotient, product
+from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.arrangement import split
 from rushlight.compiler.kernels.tile import best_tiling, roles
 from rushlight.compiler.passes.packing import packed
@@ -25,7 +26,7 @@ def tile_products(method: Method, target: Target) -> None:
             if reduction.reducer is DOT and reduction.dtype != BOOL:
                 tensor.definition = _tile_product(tensor, formula, reduction, target)
             elif reduction.reducer in (ATTEND, ATTEND_OR_ZERO):
-                tensor.definition = _tile_attention(tensor, formula, reduction, target)
+                tensor.definition = _tile_attention(formula, target)
     method.tidy()
 
 
@@ -44,18 +45,27 @@ def _tile_product(tensor: Tensor, formula: Formula, dot: Reduce, target: Target)
     return replace(formula, body=body, tilings=tilings)
 
 
-def _tile_attention(tensor: Tensor, formula: Formula, attend: Reduce, target: Target) -> Formula:
+def _tile_attention(formula: Formula, target: Target) -> Formula:
+    formula = _by_shared_heads(formula)
+    (attend,) = formula.reductions
     (key,), (score, value), lanes = attend.axes, attend.operands, target.lanes
     (dot,) = find(Reduce, score)
-    query, keys = dot.operands
-    batch, rows, column = roles(formula.axes, score, value, keys)
+    _, rows, column = roles(formula.axes, score, value, dot.operands[1])
     assert column is not None
     count = product(axis.extent for axis in rows)
     mixing = best_tiling(count, column.extent, lanes, target.registers)
     scoring = best_tiling(count, key.extent, lanes, target.registers, rows=mixing.rows)
-    keys = packed(tensor, keys, batch, key, dot.axes, scoring.vectors * lanes)
-    value = packed(tensor, value, batch, column, (key,), mixing.vectors * lanes)
-    score = term.replace(score, dot, Reduce(dot.dtype, DOT, dot.axes, query, keys))
-    tiled = Reduce(attend.dtype, attend.reducer, attend.axes, score, value)
-    tilings: tuple[Tiling, ...] = (scoring, mixing)
-    return replace(formula, body=term.replace(formula.body, attend, tiled), tilings=tilings)
+    return replace(formula, tilings=(scoring, mixing))
+
+
+def _by_shared_heads(formula: Formula) -> Formula:
+    """Split off the heads that share keys and values, so that they become rows of one tile."""
+    for quotient in find(Quotient, formula.reductions[0].operands[1]):
+        heads, group = quotient.args
+        if heads in formula.axes[:-1] and isinstance(group, int) and heads.extent % group == 0:
+            parts = Axis(f"{heads}a", heads.extent // group), Axis(f"{heads}b", group)
+            at = formula.axes.index(heads)
+            axes = (*formula.axes[:at], *parts, *formula.axes[at + 1 :])
+            point = {heads: parts[0] * group + parts[1]}
+            return replace(formula.map(partial(substitute, values=point)), axes=axes)
+    return formula

@@ -1,0 +1,44 @@
+"""Marks in an entry, for `rushlight profile`. Each records the time and the work just done."""
+
+import time
+
+from llvmlite import ir
+
+from rushlight.compiler.artifact import Mark
+from rushlight.compiler.dtypes import INT32, INT64
+from rushlight.compiler.ir.expression import Load
+from rushlight.compiler.ir.graph import Tensor
+from rushlight.compiler.ir.index import Axis, Index, minimum, product, total
+from rushlight.compiler.ir.term import find
+from rushlight.compiler.language.function import Function
+from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.target import Target
+
+
+def add_marker(module: ir.Module, target: Target) -> Function:
+    """(the trace's two words, span, multiply-adds, bytes): append a `Mark` if there is room."""
+    function = Function(module, target, "mark", 4)
+    trace, *facts = function.parameters
+    cursor, end = Pointer.at(trace, INT64), Pointer.at(trace, INT64)[1]
+    with function.when(cursor[0] < end):
+        mark = Pointer.at(cursor[0], INT64)
+        mark[Mark.SPAN], mark[Mark.MULTIPLY_ADDS], mark[Mark.BYTES] = facts
+        clock = function.constant(time.CLOCK_MONOTONIC, INT32)
+        function.call("clock_gettime", clock, mark + Mark.SECONDS, returns=INT32)
+        cursor[0] = (mark + len(Mark)).address()
+    function.finish()
+    return function
+
+
+def bytes_moved(result: Tensor) -> Index:
+    """What a kernel must read and write, counting each element once."""
+    formula = result.looped
+    if formula is None:
+        return total(each.count * each.dtype.itemsize for each in (result, *result.operands))
+    reach: dict[Tensor, set[Axis]] = {result: set(formula.axes)}
+    for load in find(Load, formula.body):
+        reach.setdefault(load.tensor, set()).update(a for a in load.free if isinstance(a, Axis))
+    return total(
+        minimum(product(axis.extent for axis in axes), tensor.count) * tensor.dtype.itemsize
+        for tensor, axes in reach.items()
+    )

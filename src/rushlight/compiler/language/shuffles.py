@@ -1,0 +1,29 @@
+"""Moving lanes between vectors."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from rushlight.compiler.dtypes import INT32
+from rushlight.compiler.language.values import Value, llvm_type, vector
+
+
+def mixed(first: Value, second: Value, numbers: Sequence[int]) -> Value:
+    """The given lanes of two vectors, counting on from the first into the second."""
+    mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
+    picked = first.function.builder.shuffle_vector(first.llvm, second.llvm, mask)
+    return Value(first.function, picked, first.dtype, len(numbers))
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """The columns of a matrix. A square one swaps ever smaller blocks across its diagonal."""
+    size, rows = len(rows), list(rows)
+    if size != rows[0].lanes or size & size - 1:
+        return [vector([row.lane(n) for row in rows]) for n in range(rows[0].lanes)]
+    for block in (size >> n for n in range(1, size.bit_length())):
+        upper = [size + n - block if n & block else n for n in range(size)]
+        lower = [size + n if n & block else n + block for n in range(size)]
+        for top in (n for n in range(size) if not n & block):
+            pair = rows[top], rows[top + block]
+            rows[top], rows[top + block] = mixed(*pair, upper), mixed(*pair, lower)
+    return rows
