@@ -12,6 +12,7 @@ from rushlight import api
 from rushlight.errors import Error, ExportError
 from rushlight.exir import ExecutorchProgramManager
 from rushlight.llm import checks
+from rushlight.llm.calibration import samples, scheme_for
 from rushlight.llm.decoder import Decoder
 from rushlight.llm.sampling import Sampling
 from rushlight.llm.settings import SETTINGS, TOKENIZER, Settings
@@ -34,8 +35,10 @@ def export(
 
     `model` is a Hugging Face name or folder, or a float32 causal model with its `tokenizer`.
     `context` is the most tokens that a prompt and its reply may have together. `calibration` is
-    typical texts. The rest are as for `rushlight.export`, but "int8" needs no calibration.
+    typical texts for "int4", in place of those that the model writes. The rest are as for
+    `rushlight.export`, but "int8" needs no calibration.
     """
+    quantize = scheme_for(quantize, backend is not None, calibration is not None)
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         context = _checked_context(hugging_face.configuration(name), context)
@@ -61,7 +64,8 @@ def export(
         decoder.clear_cache(torch.float16)
     return api.export(
         decoder.trace(),
-        quantize="int8-dynamic" if quantize == "int8" else quantize,
+        quantize=quantize,
+        calibration=quantize and samples(model, tokenizer, calibration, context, progress),
         backend=backend,
         keep_float=[f"model.{name}" for name in keep_float],
         properties=properties,
