@@ -38,7 +38,7 @@ STATUS_TEXT = {
 # What the header and the ES module define beside the methods, and what JavaScript gives a meaning.
 _RESERVED = """
     init reset seed last_error status status_text instance start_threads stop_threads thread_bytes
-    instance_bytes weight_bytes most_threads h then constructor properties
+    instance_bytes weight_bytes most_threads h then constructor classify
 """
 _SUFFIXES = ("", "_bytes", "_count", "_rank", "_shape", "_min_shape", "_max_shape", "_value")
 
@@ -90,6 +90,14 @@ class Call(NamedTuple):
     """The Python values that export fixed."""
     unwanted: tuple[Port, ...]
     """Results that only repeat a changed input."""
+
+    @property
+    def inputs(self) -> list[Argument]:
+        return [each for each in self.tensors if not each.is_output]
+
+    @property
+    def outputs(self) -> list[Argument]:
+        return [each for each in self.tensors if each.is_output]
 
 
 class Interface(NamedTuple):

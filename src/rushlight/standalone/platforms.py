@@ -6,6 +6,7 @@ from rushlight.compiler.target import TARGETS, Dot, Target
 from rushlight.errors import InputError
 from rushlight.standalone.library import Package, Platform
 from rushlight.standalone.native import android_files, linux_files, macos_files, static_files
+from rushlight.standalone.web import web_files
 
 _X86 = ("avx2", "baseline", "avx2-vnni", "avx512", "avx512-vnni")
 _ARM = ("neon", "neon-dot", "neon-i8mm")
@@ -41,6 +42,19 @@ _RV64 = Target(
     abi="lp64d",
 )
 _RVV = _RV64._replace(name="rvv", features=(*_RV64.features, "v"), lanes=4)
+
+_WASM = Target(
+    name="simd",
+    triple="wasm32-unknown-unknown",
+    cpu="mvp",
+    features=("simd128", "bulk-memory", "nontrapping-fptoint", "sign-ext"),
+    lanes=4,
+    registers=13,  # of x86's sixteen, engines keep some, and each product takes one
+    cache_bytes=256 << 10,
+    dots=(Dot("llvm.wasm.dot", 2, "int16", "int16", accumulates=False),),
+    threaded=False,
+)
+_RELAXED = _WASM._replace(name="relaxed-simd", features=(*_WASM.features, "relaxed-simd"))
 
 PLATFORMS = {
     platform.name: platform
@@ -83,6 +97,7 @@ PLATFORMS = {
             static_files,
             _ARM[1:],
         ),
+        Platform("wasm32", "Browsers and Node", (_WASM, _RELAXED), _WASM, web_files, 1_000_000_000),
     )
 }
 
