@@ -61,8 +61,9 @@ class Sampling:
         if 0 < self.top_k < len(logits):
             tokens = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
             logits = logits[tokens]
+        temperature = np.float32(min(max(self.temperature, 1e-30), 1e30))
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - greatest) * np.float32(min(1 / self.temperature, 1e30)))
+            weights = np.exp((logits - greatest) / temperature)
         if self.top_p == 1:
             return tokens, weights
         total = float(weights.sum())
