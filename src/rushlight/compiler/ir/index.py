@@ -6,7 +6,7 @@ An index is an int, or a polynomial over atoms whose ranges are known. A remaind
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeAlias
 
 from rushlight.compiler.ir.term import Term, Variable, free
@@ -15,22 +15,18 @@ Index: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = tuple["Atom", ...]
 Terms: TypeAlias = dict[Monomial, int]
 
+# A model's layers repeat the same arithmetic, on terms that are interned and so cheap to look up.
+_remembered = lru_cache(maxsize=8192, typed=True)
+
 
 class Symbolic(Term):
     terms: Terms
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other)) if isinstance(other, int | Symbolic) else NotImplemented
+        return _add(self, other) if isinstance(other, int | Symbolic) else NotImplemented
 
     def __mul__(self, other: Index) -> Index:
-        if not isinstance(other, int | Symbolic):
-            return NotImplemented
-        result: Terms = {}
-        for right, factor in terms_of(other).items():
-            for left, coefficient in self.terms.items():
-                monomial = tuple(sorted(left + right, key=_serial)) if right else left
-                result[monomial] = result.get(monomial, 0) + coefficient * factor
-        return from_terms(result)
+        return _multiply(self, other) if isinstance(other, int | Symbolic) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -195,6 +191,21 @@ def total(indices: Iterable[Index]) -> Index:
     return from_terms(result)
 
 
+@_remembered
+def _add(left: Index, right: Index) -> Index:
+    return total((left, right))
+
+
+@_remembered
+def _multiply(first: Index, second: Index) -> Index:
+    result: Terms = {}
+    for right, factor in terms_of(second).items():
+        for left, coefficient in terms_of(first).items():
+            monomial = tuple(sorted(left + right, key=_serial)) if right else left
+            result[monomial] = result.get(monomial, 0) + coefficient * factor
+    return from_terms(result)
+
+
 def product(indices: Iterable[Index]) -> Index:
     result: Index = 1
     for index in indices:
@@ -215,6 +226,7 @@ def lower(index: Index) -> int:
     return index if isinstance(index, int) else index.lower
 
 
+@_remembered
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` is certain."""
     return upper(left - right) <= 0
@@ -303,6 +315,7 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     return result, dividend - result * divisor
 
 
+@_remembered
 def _floor_divide(dividend: Index, divisor: Index) -> Index:
     if isinstance(divisor, int) and (isinstance(dividend, int) or divisor == 0):
         return upper(dividend) // divisor
