@@ -1,13 +1,18 @@
 """From a file to a session."""
 
+from dataclasses import replace
+
 from rushlight import runtime
 from rushlight.errors import InputError
-from rushlight.formats.files import FilePath, map_file
+from rushlight.formats.files import FilePath
+from rushlight.llm import conventions
 from rushlight.llm.feeding import RowFeeder
 from rushlight.llm.session import Session
 from rushlight.llm.settings import SETTINGS, TOKENIZER, Settings
-from rushlight.llm.tokenizer import JsonTokenizer, Tokenizer
+from rushlight.llm.tokenizer import JsonTokenizer
+from rushlight.llm.tokenizer_files import TokenizerFiles
 from rushlight.runtime.external import DataSources, FileSource
+from rushlight.runtime.model import Model
 
 
 def load(
@@ -16,18 +21,40 @@ def load(
     tokenizer: FilePath | None = None,
     data: DataSources = None,
 ) -> Session:
-    """Open a language model. `tokenizer` names a tokenizer's file, to use in place of its own."""
-    chosen = None if tokenizer is None else _read_tokenizer(tokenizer)
+    """Open a language model, ours or ExecuTorch's.
+
+    `tokenizer` names a Hugging Face folder, a `tokenizer.json` or a `tokenizer.model`.
+    ExecuTorch's files need one. Ours carry their own, which it replaces.
+    """
+    files = None if tokenizer is None else TokenizerFiles(tokenizer)
     model = runtime.load(path, threads, data)
-    if SETTINGS not in model.properties:
-        raise InputError(
-            "this file is not a language model; `rushlight export` makes one "
-            "from a causal model's Hugging Face name or folder"
-        )
+    return _ours(model, files) if SETTINGS in model.properties else _executorchs(model, files)
+
+
+def _ours(model: Model, files: TokenizerFiles | None) -> Session:
     settings = Settings.from_property(model.properties[SETTINGS])
-    chosen = chosen or JsonTokenizer.unpack(model.properties.get(TOKENIZER, ""))
-    return Session(RowFeeder(model, settings.context), chosen, settings)
+    feeder = RowFeeder(model, settings.context)
+    if files is None:
+        return Session(feeder, JsonTokenizer.unpack(model.properties.get(TOKENIZER, "")), settings)
+    files.check_fits(feeder.vocabulary)
+    given = files.settings(settings.context, settings.stop_tokens)
+    if given.chat_template is not None:
+        settings = replace(given, sampling=settings.sampling)
+    return Session(feeder, files.tokenizer, settings)
 
 
-def _read_tokenizer(path: FilePath) -> Tokenizer:
-    return JsonTokenizer(bytes(map_file(path)), str(path))
+def _executorchs(model: Model, files: TokenizerFiles | None) -> Session:
+    if not conventions.is_language_model(model):
+        raise InputError(
+            "this file is not a language model, whose `forward` takes tokens and gives logits; "
+            "`rushlight export` makes one from a causal model's Hugging Face name or folder"
+        )
+    if files is None:
+        raise InputError(
+            "this file carries no tokenizer; give the model's Hugging Face folder, tokenizer.json "
+            "or tokenizer.model, with --tokenizer or tokenizer="
+        )
+    feeder = conventions.feeder_for(model)
+    files.check_fits(feeder.vocabulary)
+    stops = conventions.constants(model, "get_eos_ids", "get_eos_id")
+    return Session(feeder, files.tokenizer, files.settings(feeder.context, stops))
