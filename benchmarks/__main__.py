@@ -7,8 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
+from rich.table import Table
 
-from benchmarks import race, startup, tables, training
+from benchmarks import chat, race, startup, tables, training
 from benchmarks.engines import CROSSINGS, ENGINES, PEERS
 from benchmarks.models import GROUPS, MODELS
 from benchmarks.workspace import TOLERANCES, Workspace
@@ -16,7 +17,9 @@ from benchmarks.workspace import TOLERANCES, Workspace
 
 @click.command()
 @click.argument(
-    "task", type=click.Choice(["race", "cross", "startup", "training", "prepare"]), default="race"
+    "task",
+    type=click.Choice(["race", "cross", "startup", "training", "chat", "prepare"]),
+    default="race",
 )
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
 @click.option("-g", "--group", type=click.Choice(list(GROUPS)), default="main", show_default=True)
@@ -54,6 +57,7 @@ def main(
     cross    Rushlight and ExecuTorch, each on its own files and on the other's.
     startup  Export time, and process start to first result: MobileNetV2 on 2 threads.
     training A training step of a small CNN, against eager PyTorch.
+    chat     A language model in int4, against llama.cpp. It needs CMake and a C++ compiler.
     prepare  Only export the files that a race needs.
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
@@ -61,6 +65,9 @@ def main(
     if task == "training":
         return training.main()
     workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())), precision)
+    if task == "chat":
+        report = chat.run(workspace, threads or [1, 2], export)
+        return _finish(asdict(report) if as_json else chat.tables(report), report.wrong_answers())
     if task == "cross":
         engines = [engine for own, others in CROSSINGS.items() for engine in (own, *others)]
     engines = engines or PEERS
@@ -71,7 +78,7 @@ def main(
             for model in models or ["mobilenet_v2"]
             for count in threads or [2]
         ]
-        document: object = {"startups": [asdict(report) for report in reports]}
+        document: dict[str, object] = {"startups": [asdict(report) for report in reports]}
         printed = [table for report in reports for table in startup.tables(report)]
     else:
         models = models or GROUPS[group]
@@ -87,16 +94,20 @@ def main(
         layout = race.crossing_table if task == "cross" else race.table
         printed = [layout(heats) for heats in races.values()]
 
-    if as_json:
-        click.echo(json.dumps(document, indent=2))
-    else:
-        tables.show(printed)
     misses = [
         f"{engine} on {result.model} by {error:.1e} (threads: {result.threads})"
         for result in results
         for engine, error in result.errors.items()
         if not workspace.is_right(engine, result.errors)
     ]
+    _finish(document if as_json else printed, misses)
+
+
+def _finish(output: dict[str, object] | list[Table], misses: list[str]) -> None:
+    if isinstance(output, dict):
+        click.echo(json.dumps(output, indent=2))
+    else:
+        tables.show(output)
     if misses:
         raise click.ClickException("answers differ from PyTorch's: " + "; ".join(misses))
 

@@ -28,6 +28,24 @@ def note(text: str) -> None:
     click.echo(text, err=True)
 
 
+def output_of(*command: object, environment: dict[str, str] | None = None) -> str:
+    words = [str(word) for word in command]
+    child = subprocess.run(
+        words,
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | NO_TELEMETRY | (environment or {}),
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode:
+        raise click.ClickException(
+            f"{' '.join(words)[:500]} ended with status {child.returncode}:\n"
+            + "\n".join(child.stderr.splitlines()[-20:])
+        )
+    return child.stdout
+
+
 @contextmanager
 def sparing_peers(engine: str) -> Iterator[None]:
     """A peer that fails is reported and drops out. Our own failure ends the run."""
@@ -79,17 +97,8 @@ class Workspace:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a function in a new process, since an engine's idle threads spin."""
         target = [function.__module__, function.__name__, json.dumps(arguments)]
-        child = subprocess.run(
-            [sys.executable, "-m", "benchmarks.child", *target],
-            cwd=Path(__file__).parent.parent,
-            env=os.environ | NO_TELEMETRY | {"RUSHLIGHT_CACHE": str(self.cache)},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if child.returncode:
-            raise click.ClickException(
-                f"{function.__name__}{arguments} ended with status {child.returncode}:\n"
-                + "\n".join(child.stderr.splitlines()[-20:])
-            )
-        return json.loads(child.stdout.splitlines()[-1])
+        printed = self.output_of(sys.executable, "-m", "benchmarks.child", *target)
+        return json.loads(printed.splitlines()[-1])
+
+    def output_of(self, *command: object) -> str:
+        return output_of(*command, environment={"RUSHLIGHT_CACHE": str(self.cache)})
