@@ -158,7 +158,9 @@ def run(**options: Any) -> None:
     help="Draw from the likeliest tokens whose probabilities add up to P.",
 )
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Make the draws repeatable.")
-@click.option("--tokenizer", type=_PATH, help="For a model that carries none.")
+@click.option(
+    "--tokenizer", type=_PATH, help="A Hugging Face folder, tokenizer.json or tokenizer.model."
+)
 @_threads
 @_data
 def chat(**options: Any) -> None:
