@@ -3,7 +3,8 @@
 import mmap
 import os
 import stat
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 
 from rushlight.errors import FileError
@@ -11,6 +12,13 @@ from rushlight.formats.checks import require_type
 from rushlight.formats.cord import BytesLike, Cord
 
 FilePath = str | os.PathLike[str]
+
+_WORTH_RELEASING = 4 << 20
+_RELEASE_SECONDS = 0.002
+
+
+class _FileMap(mmap.mmap):
+    """Read-only and backed by a file, so dropping its pages loses nothing."""
 
 
 def require_path(path: object, name: str = "the path") -> None:
@@ -24,7 +32,33 @@ def map_file(path: FilePath) -> memoryview:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size == 0:
                 raise OSError("it is empty")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(_FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+@contextmanager
+def passing_over(views: Iterable[memoryview]) -> Iterator[None]:
+    """Keep large mapped files from piling up in memory while something reads them through."""
+    large = {id(each.obj): each.obj for each in views if isinstance(each.obj, _FileMap)}
+    maps = [each for each in large.values() if len(each) > _WORTH_RELEASING]
+    finished = threading.Event()
+
+    def release() -> None:
+        while True:
+            last = finished.wait(_RELEASE_SECONDS)
+            for each in maps:
+                each.madvise(mmap.MADV_DONTNEED)  # a page that is needed again is mapped again
+            if last:
+                return
+
+    releaser = threading.Thread(target=release, name="rushlight-release")
+    if maps:
+        releaser.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        if maps:
+            releaser.join()
 
 
 def write_atomically(path: FilePath, data: Cord | BytesLike, *, sync: bool = True) -> None:

@@ -13,7 +13,7 @@ import llvmlite
 
 from rushlight.compiler.target import Target
 from rushlight.errors import FileError
-from rushlight.formats.files import write_atomically
+from rushlight.formats.files import passing_over, write_atomically
 
 T = TypeVar("T")
 
@@ -42,7 +42,8 @@ def _compiler_digest() -> bytes:
 
 def cached(source: bytes | memoryview, target: Target, build: Callable[[], T]) -> T:
     key = hashlib.sha256(_compiler_digest() + repr(target).encode())
-    key.update(source)
+    with passing_over([memoryview(source)]):
+        key.update(source)
     path = folder() / (key.hexdigest() + _SUFFIX)
     with suppress(OSError):
         stored = path.read_bytes()

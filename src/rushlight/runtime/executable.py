@@ -10,6 +10,7 @@ import numpy as np
 from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
 from rushlight.compiler.support import PARALLEL
 from rushlight.errors import Error, ExecutionError, InputError
+from rushlight.formats.files import passing_over
 from rushlight.runtime.native import Library, address_of, allocate
 from rushlight.runtime.threads import POOL, support_library
 
@@ -42,7 +43,8 @@ class Executable:
         self.weights = allocate(artifact.weight_bytes, "the weights")
         self._workspace = self._new_workspace(entries)
         POOL.grow(threads)
-        self._prepare(stored)
+        with passing_over(stored.values()):
+            self._prepare(stored)
         _loaded.add(self)
 
     def _new_workspace(self, entries: list[Entry]) -> tuple[np.ndarray, np.ndarray]:

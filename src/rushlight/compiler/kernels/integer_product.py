@@ -16,9 +16,9 @@ from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
 from rushlight.compiler.kernels.nest import Nest, Read
 from rushlight.compiler.kernels.product import Product
-from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors
+from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill
 from rushlight.compiler.language.dot import by_row, dot, left_operand, opening
-from rushlight.compiler.language.memory import Pointer, Variable
+from rushlight.compiler.language.memory import Pointer, stack_array
 from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Target
 
@@ -28,7 +28,6 @@ _LINE = 64
 class IntegerProduct(Product):
     def __init__(self, nest: Nest, target: Target, few_rows: bool = False) -> None:
         super().__init__(nest, target, few_rows)
-        self._packed_width = nest.tilings[0].vectors * self._lanes
         assert self._tiling.dot is not None
         self._form = self._tiling.dot
         self._stride = self._form.depth << self._tiling.nibbles
@@ -60,13 +59,10 @@ class IntegerProduct(Product):
         self, code: Evaluator, batch: Point, rows: list[Point], staged: Pointer, panel: Index
     ) -> Tile:
         form, lanes, group = self._form, self._lanes, self._tiling.group
-        corner = batch | dict.fromkeys(self._dot.axes, 0)
-        weights = []
-        for column in range(0, self._width, lanes // form.rows):
-            point = corner | {self._column: panel * self._width + column}
-            first = substitute(self._dot.operands[1], point)
-            assert isinstance(first, Read)
-            weights.append(code.pointer(first))
+        corner = batch | {self._column: panel * self._width} | dict.fromkeys(self._dot.axes, 0)
+        first = substitute(self._dot.operands[1], corner)
+        assert isinstance(first, Read)
+        weights = code.pointer(first)
         extents = [axis.extent for axis in self._dot.axes]
         if not group:
             zeros = [code.function.constant(0, INT32)] * len(rows)
@@ -76,7 +72,13 @@ class IntegerProduct(Product):
         scale, start = self._dot.operands[2:]
         columns = column_vectors(panel, self._tiling.vectors, lanes)
         zero = code.function.constant(0, FLOAT32, lanes)
-        totals = [[Variable(zero) for _ in columns] for _ in rows]
+        # The integer sums take the registers, so these lie in memory.
+        cells = stack_array(code.function, FLOAT32, len(rows) * self._width)
+        spill([[zero] * len(columns)] * len(rows), cells, self._width)
+        totals = [
+            [cells + (row * self._width + start) for start in range(0, self._width, lanes)]
+            for row in range(len(rows))
+        ]
         with code.loop(product(extents) // group) as number:
             at = dict(zip(self._dot.axes, unflatten(number * group, extents), strict=True))
             starts = [code.value(substitute(start, row | at)) for row in rows]
@@ -85,31 +87,33 @@ class IntegerProduct(Product):
             for row, row_totals, sums in zip(rows, totals, tile, strict=True):
                 for column, total, whole in zip(columns, row_totals, sums, strict=True):
                     factor = code.value(substitute(scale, row | at | {self._column: column}))
-                    total.set(multiply_add(whole.astype(FLOAT32), factor, total.get()))
-        return [[total.get() for total in row] for row in totals]
+                    total.store(multiply_add(whole.astype(FLOAT32), factor, total.load(lanes)))
+        return [[total.load(lanes) for total in row] for row in totals]
 
     def _sums(
         self,
         code: Evaluator,
         staged: Pointer,
-        weights: list[Pointer],
+        weights: Pointer,
         starts: list[Value],
         first: Index,
         steps: Index,
     ) -> Tile:
         form, tiling, lanes = self._form, self._tiling, self._lanes
         size = lanes // form.rows * form.depth  # the weights in one vector
+        count = tiling.vectors * form.rows
         leading = range(0, tiling.rows, form.rows)
         initial = (opening(form, starts[row : row + form.rows], lanes) for row in leading)
-        sums = Sums([[each] * len(weights) for each in initial], partial(dot, form))
+        sums = Sums([[each] * count for each in initial], partial(dot, form))
 
         def left(start: Pointer, row: int) -> Value:
             rows = [start + (row + n) * self._row_length for n in range(form.rows)]
             return left_operand(form, rows, lanes)
 
         with code.loop(steps) as step:
-            offset = (first + step) * self._packed_width * form.depth
-            stored = [code.address(each, offset).load(size) for each in weights]
+            at = code.address(weights, (first + step) * self._width * form.depth)
+            stored = [(at + n * size).load(size) for n in range(count)]
+            self._prefetch(at, count * size)
             wide = [each.astype(np.dtype(form.right)) for each in stored]
             for half in range(1 + tiling.nibbles):
                 start = code.address(staged, (first + step) * self._stride) + half * form.depth

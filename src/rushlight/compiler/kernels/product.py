@@ -7,6 +7,7 @@ the block streams from the second, where consecutive tasks find it again.
 import math
 from collections.abc import Callable
 
+from rushlight.compiler.dtypes import UINT8
 from rushlight.compiler.ir.expression import Reduce, cost, work
 from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
 from rushlight.compiler.ir.term import find, substitute, walk
@@ -29,6 +30,7 @@ from rushlight.compiler.language.values import Value
 from rushlight.compiler.target import Target
 
 _ENOUGH_TASKS = 16
+_LINE, _AHEAD = 64, 6144
 # An epilogue is written out for the whole tile only where it is short and so is the product.
 _SHALLOW, _SHORT_EPILOGUE = 128, 16
 
@@ -54,6 +56,8 @@ class Product(Kernel):
         panel_bytes = max(self._depth * self._width * self._dot.operands[1].dtype.itemsize, 1)
         # Where the height varies, a second kernel takes the calls with the fewest rows.
         least_tiles = 1 if few_rows else max(min(upper(row_tiles), 4), 1)
+        is_large = panel_bytes * upper(self._panels) > target.cache_bytes // 8
+        self._streams = is_large and self._tiling.rows <= 2 and not target.bare_metal
         blocks = max(
             ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
             ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), least_tiles)),
@@ -95,6 +99,12 @@ class Product(Kernel):
             return multiply(code, self._dot.axes, lefts, rights, self._lanes)
 
         return multiply_panel
+
+    def _prefetch(self, weights: Pointer, size: int) -> None:
+        """Ask for the bytes that follow, where few rows leave a tile waiting for memory."""
+        if self._streams:
+            for line in range(0, size, _LINE):
+                (weights.cast(UINT8) + (_AHEAD + line)).prefetch()
 
     def _row(self, batch: Point, position: Index) -> Point:
         return batch | row_point(self._rows, self.height, position)

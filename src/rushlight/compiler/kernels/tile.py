@@ -62,11 +62,12 @@ def best_tiling(
 
 def one_row(tiling: Tiling, width: Index, lanes: int) -> Tiling:
     """A tile for a single row, over as many of `tiling`'s panels as keep its sums in flight."""
+    if tiling.dot:  # integer additions are quick, and one stream of weights is fetched best
+        return tiling._replace(rows=tiling.dot.rows)
     panels = ceil_divide(width, tiling.vectors * lanes)
-    most = max((_MOST_VECTORS // 2 if tiling.group else _MOST_VECTORS) // tiling.vectors, 1)
+    most = max(_MOST_VECTORS // tiling.vectors, 1)
     together = next(count for count in range(most, 0, -1) if panels % count == 0)
-    rows = tiling.dot.rows if tiling.dot else 1
-    return tiling._replace(rows=rows, vectors=tiling.vectors * together)
+    return tiling._replace(rows=1, vectors=tiling.vectors * together)
 
 
 def _expected_tiles(extent: Index, size: int) -> float:

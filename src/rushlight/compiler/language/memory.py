@@ -59,6 +59,11 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Operand) -> None:
         (self + position).store(value)
 
+    def prefetch(self) -> None:
+        """Start to fetch this line for reading. Any address is safe."""
+        options = (self.function.constant(each, INT32) for each in (0, 3, 1))
+        self.function.call("llvm.prefetch.p0", self, *options)
+
     def atomic_load(self) -> Value:
         kind, size = llvm_type(self.dtype), self.dtype.itemsize
         loaded = self.function.builder.load_atomic(self.llvm, "seq_cst", size, typ=kind)
