@@ -58,7 +58,7 @@ class IntegerProduct(Product):
     def _multiply(
         self, code: Evaluator, batch: Point, rows: list[Point], staged: Pointer, panel: Index
     ) -> Tile:
-        form, lanes, group = self._form, self._lanes, self._tiling.group
+        lanes, group = self._lanes, self._tiling.group
         corner = batch | {self._column: panel * self._width} | dict.fromkeys(self._dot.axes, 0)
         first = substitute(self._dot.operands[1], corner)
         assert isinstance(first, Read)
