@@ -45,6 +45,7 @@ def test_a_warm_load_imports_no_pass(programs, folder, tmp_path):
     code = "import rushlight, sys; rushlight.load('model.pte'); print(*sys.modules)"
     runs = [subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) for _ in range(2)]
     assert [b"rushlight.compiler.passes" in run for run in runs] == [True, False]
+    assert not any(b"ml_dtypes" in run for run in runs)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Element types, as NumPy dtypes."""
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype
@@ -15,19 +14,25 @@ UINT32 = np.dtype(np.uint32)
 INT64 = np.dtype(np.int64)
 UINT64 = np.dtype(np.uint64)
 FLOAT16 = np.dtype(np.float16)
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 COMPLEX64 = np.dtype(np.complex64)
 COMPLEX128 = np.dtype(np.complex128)
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
-FLOATS = HALVES | {FLOAT32, FLOAT64}
 COMPLEXES = frozenset({COMPLEX64, COMPLEX128})
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    """By name, since importing the package that defines it takes longer than most compiles."""
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype == FLOAT16 or is_bfloat16(dtype)
+
+
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS
+    return dtype in (FLOAT32, FLOAT64) or is_half(dtype)
 
 
 def is_complex(dtype: DType) -> bool:
@@ -53,7 +58,7 @@ def unsigned_type(dtype: DType) -> DType:
 
 def working_type(dtype: DType) -> DType:
     """The type that arithmetic on `dtype` is done in: 16-bit floats are only stored."""
-    return FLOAT32 if dtype in HALVES else dtype
+    return FLOAT32 if is_half(dtype) else dtype
 
 
 def extremes(dtype: DType) -> tuple[float, float]:

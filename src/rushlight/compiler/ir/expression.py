@@ -11,11 +11,11 @@ import numpy as np
 from rushlight.compiler.dtypes import (
     BOOL,
     FLOAT32,
-    HALVES,
     INT64,
     DType,
     converted,
     extremes,
+    is_half,
     working_type,
 )
 from rushlight.compiler.ir.index import (
@@ -267,7 +267,7 @@ def _simplified(dtype: DType, function: Callable[..., Value], *arguments: Any) -
         if isinstance(first, Const):
             return constant(first.value, dtype)
         widened = isinstance(first, Apply) and first.function is function and first.dtype == FLOAT32
-        if widened and dtype in HALVES and first.arguments[0].dtype == dtype:
+        if widened and is_half(dtype) and first.arguments[0].dtype == dtype:
             return first.arguments[0]
     elif function is values.where and isinstance(first, Const):
         return arguments[1] if first.value else arguments[2]

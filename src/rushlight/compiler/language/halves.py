@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from rushlight.compiler.dtypes import BFLOAT16, FLOAT32, HALVES, UINT16, UINT32, DType
+from rushlight.compiler.dtypes import FLOAT16, FLOAT32, UINT16, UINT32, DType, is_bfloat16, is_half
 from rushlight.compiler.language.values import Value, llvm_type, where
 
 _SIGN = 0x8000_0000
@@ -13,20 +13,20 @@ _REBIAS = (127 - 15) << 23
 def convert(value: Value, dtype: DType) -> Value:
     if value.dtype == dtype:
         return value
-    if value.dtype in HALVES:
+    if is_half(value.dtype):
         value = _widened(value)
-    if dtype in HALVES and _is_native(value, dtype):
+    if is_half(dtype) and _is_native(value, dtype):
         builder, half = value.function.builder, _half_type(value.lanes)
         bits = builder.fptrunc(value.astype(FLOAT32).llvm, half)
         return value.like(builder.bitcast(bits, llvm_type(dtype, value.lanes)), dtype)
-    if dtype in HALVES:
+    if is_half(dtype):
         return _narrowed(value.astype(FLOAT32), dtype).astype(UINT16).bitcast(dtype)
     return value.astype(dtype)
 
 
 def _is_native(value: Value, dtype: DType) -> bool:
     target = value.function.target
-    return dtype != BFLOAT16 and ("f16c" in target.features or target.architecture == "aarch64")
+    return dtype == FLOAT16 and ("f16c" in target.features or target.architecture == "aarch64")
 
 
 def _half_type(lanes: int) -> ir.Type:
@@ -39,7 +39,7 @@ def _widened(half: Value) -> Value:
         number = builder.bitcast(half.llvm, _half_type(half.lanes))
         return half.like(builder.fpext(number, llvm_type(FLOAT32, half.lanes)), FLOAT32)
     bits = half.bitcast(UINT16).astype(UINT32)
-    if half.dtype == BFLOAT16:
+    if is_bfloat16(half.dtype):
         return (bits << 16).bitcast(FLOAT32)
     magnitude = bits & 0x7FFF
     subnormal = (magnitude.astype(FLOAT32) * 2.0**-24).bitcast(UINT32)
@@ -55,7 +55,7 @@ def _drop_bits(bits: Value, count: int) -> Value:
 
 def _narrowed(value: Value, dtype: DType) -> Value:
     bits = value.bitcast(UINT32)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return where(value.ne(value), 0x7FC0, _drop_bits(bits, 16))
     size = abs(value)
     # Beside 0.5, a float32's last place is worth 2**-24, the step between subnormal halves.

@@ -15,7 +15,6 @@ from rushlight.compiler.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
-    HALVES,
     INT32,
     INT64,
     DType,
@@ -24,6 +23,7 @@ from rushlight.compiler.dtypes import (
     extremes,
     is_complex,
     is_float,
+    is_half,
     is_signed,
     real_type,
 )
@@ -52,7 +52,7 @@ def _llvm_constant(number: float, text: str, dtype: DType, lanes: int) -> ir.Con
     value = converted(number, dtype)
     if is_complex(dtype):
         return ir.Constant(llvm_type(dtype), int.from_bytes(value.tobytes(), "little", signed=True))
-    return ir.Constant(llvm_type(dtype), (value.view("i2") if dtype in HALVES else value).item())
+    return ir.Constant(llvm_type(dtype), (value.view("i2") if is_half(dtype) else value).item())
 
 
 def llvm_constant(number: float, dtype: DType, lanes: int = 1) -> ir.Constant:

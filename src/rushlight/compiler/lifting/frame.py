@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rushlight.compiler.artifact import Source, State
-from rushlight.compiler.dtypes import COMPLEXES, FLOATS, DType
+from rushlight.compiler.dtypes import DType, is_complex, is_float
 from rushlight.compiler.ir.graph import (
     Buffer,
     Given,
@@ -32,7 +32,7 @@ Location = tuple[int, int]
 
 def element_type(declared: schema.Tensor) -> DType:
     dtype = numpy_dtype(declared.scalar_type)
-    supported = dtype.kind in "biu" or dtype in FLOATS or dtype in COMPLEXES
+    supported = dtype.kind in "biu" or is_float(dtype) or is_complex(dtype)
     require(supported, f"tensors of type {dtype} are not supported")
     return dtype
 

@@ -10,7 +10,6 @@ from rushlight.compiler.dtypes import (
     BOOL,
     COMPLEX64,
     FLOAT32,
-    HALVES,
     INT64,
     DType,
     complex_type,
@@ -42,7 +41,7 @@ def promoted(a: DType, b: DType) -> DType:
         return np.promote_types(complex_type(a), complex_type(b))
     if a == b or _category(a) != _category(b):
         return max(a, b, key=_category)
-    return FLOAT32 if {a, b} == HALVES else np.promote_types(*map(working_type, (a, b)))
+    return np.promote_types(*map(working_type, (a, b)))
 
 
 def type_of(argument: Argument) -> DType:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rushlight.compiler.dtypes import (
-    BFLOAT16,
     BOOL,
-    FLOAT16,
     FLOAT32,
     FLOAT64,
     INT64,
@@ -27,7 +25,7 @@ from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.sorting import ranking
 from rushlight.compiler.operators.views import converted, require_sizes
 
-_PRECISION = {BFLOAT16: 8, FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
+_PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 
 
 @maths.costs(12)
@@ -46,7 +44,7 @@ def _uniform(shape: Sequence[Index], dtype: DType) -> Tensor:
     """From 0 to below 1, in steps that `dtype` holds exactly."""
     require(is_float(dtype), f"it makes floats, not {dtype}")
     require_sizes(shape)
-    seed, bits = fresh_seed(), _PRECISION[dtype]
+    seed, bits = fresh_seed(), _PRECISION[dtype.name]
 
     def element(*i: Index) -> Expr:
         word = apply(_split_mix, seed, flatten(i, shape), dtype=UINT64)
