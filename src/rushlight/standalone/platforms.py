@@ -49,7 +49,7 @@ _WASM = Target(
     cpu="mvp",
     features=("simd128", "bulk-memory", "nontrapping-fptoint", "sign-ext"),
     lanes=4,
-    registers=13,  # of x86's sixteen, engines keep some, and each product takes one
+    registers=11,  # V8 loads a whole step before it multiplies, and x86 has sixteen in all
     cache_bytes=256 << 10,
     dots=(Dot("llvm.wasm.dot", 2, "int16", "int16", accumulates=False),),
     threaded=False,
