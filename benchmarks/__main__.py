@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 import click
 from rich.table import Table
 
-from benchmarks import chat, race, startup, tables, training
-from benchmarks.engines import CROSSINGS, ENGINES, PEERS
+from benchmarks import chat, race, standalone, startup, tables, training
+from benchmarks.engines import CROSSINGS, ENGINES, OURS, PEERS
 from benchmarks.models import GROUPS, MODELS
 from benchmarks.workspace import TOLERANCES, Workspace
 
@@ -18,7 +18,7 @@ from benchmarks.workspace import TOLERANCES, Workspace
 @click.command()
 @click.argument(
     "task",
-    type=click.Choice(["race", "cross", "startup", "training", "chat", "prepare"]),
+    type=click.Choice(["race", "cross", "startup", "training", "chat", "standalone", "prepare"]),
     default="race",
 )
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
@@ -58,6 +58,7 @@ def main(
     startup  Export time, and process start to first result: MobileNetV2 on 2 threads.
     training A training step of a small CNN, against eager PyTorch.
     chat     A language model in int4, against llama.cpp. It needs CMake and a C++ compiler.
+    standalone  Built libraries: C against Python, and Node against onnxruntime-web.
     prepare  Only export the files that a race needs.
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
@@ -71,7 +72,7 @@ def main(
     if task == "cross":
         engines = [engine for own, others in CROSSINGS.items() for engine in (own, *others)]
     engines = engines or PEERS
-    results: Sequence[race.Heat | startup.Startup]
+    results: Sequence[race.Heat | startup.Startup | standalone.Contest]
     if task == "startup":
         results = reports = [
             startup.run(workspace, model, engines, count)
@@ -80,6 +81,12 @@ def main(
         ]
         document: dict[str, object] = {"startups": [asdict(report) for report in reports]}
         printed = [table for report in reports for table in startup.tables(report)]
+    elif task == "standalone":
+        models = models or standalone.MODELS
+        workspace.prepare(models, [OURS, "onnxruntime"], export)
+        results = contests = [standalone.run(workspace, model, seconds) for model in models]
+        document = {"contests": [asdict(contest) for contest in contests]}
+        printed = [standalone.table(contests)]
     else:
         models = models or GROUPS[group]
         workspace.prepare(models, engines, export)

@@ -112,9 +112,11 @@ class Interface(NamedTuple):
 
 def describe(name: str, artifact: Artifact) -> Interface:
     names = Namespace([*_RESERVED.split(), *(status.name for status in Status)])
-    safe = [names.claim(_method_name(method)) for method in artifact.methods]
-    methods = zip(safe, artifact.methods.items(), strict=True)
-    return Interface(name, tuple(_call(names, each, *method) for each, method in methods))
+    # Names that need no change choose first.
+    by_right = sorted(artifact.methods, key=lambda each: _method_name(each).lower() != each)
+    safe = {method: names.claim(_method_name(method)) for method in by_right}
+    calls = (_call(names, safe[each], each, entry) for each, entry in artifact.methods.items())
+    return Interface(name, tuple(calls))
 
 
 def _method_name(original: str) -> str:
