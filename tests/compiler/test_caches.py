@@ -23,7 +23,7 @@ class Cached(nn.Module):
         first, count = start.item(), q.shape[1]
         torch._check(first >= 0)
         torch._check(first <= CONTEXT)
-        torch._check(first + count <= CONTEXT)
+        torch._check(first + count <= CONTEXT, lambda: "the cache is full")
         positions = torch.arange(count) + first
         self.keys[:, positions] = k.to(self.keys.dtype)
         self.values[:, positions] = v.to(self.keys.dtype)
@@ -61,7 +61,7 @@ def test_chunks_and_single_tokens_match(sizes, threads):
         inputs = arguments(module, start, count)
         assert_matches(model(*inputs), module(*inputs))
         start += count
-    with pytest.raises(ExecutionError, match="a check in"):
+    with pytest.raises(ExecutionError, match="the cache is full"):
         model(*arguments(module, start, 1))
     method = model.methods["forward"]
     assert sum(name.startswith("attention") for name in method.kernels) == 1

@@ -23,6 +23,7 @@ MESSAGES = "check_messages"
 def recording_messages() -> Iterator[dict[str, str]]:
     """Tracing keeps the condition of a `torch._check`, but not what the model says about it."""
     check, messages = torch._check_with, dict[str, str]()
+    checks: list[tuple[torch.SymBool, str]] = []
 
     def recorded(error_type: type, cond: Any, message: Callable[[], str] | None) -> None:
         # The frames are this one, `torch._check` or one of its kin, and their caller.
@@ -32,24 +33,29 @@ def recording_messages() -> Iterator[dict[str, str]]:
             line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
             with cond.node.shape_env.suppress_guards():
                 text = str(message()) if callable(message) else line and f"{line} fails"
-            messages.setdefault(_key(cond), text)
+            checks.append((cond, text))
         check(error_type, cond, message)  # type: ignore[arg-type]
 
     with mock.patch.object(torch, "_check_with", recorded):
         yield messages
+    # Axes that share a `Dim` are known to be one symbol only now.
+    for condition, text in checks:
+        for relation in (condition.node._expr, condition.node.expr):
+            messages.setdefault(_key(relation), text)
 
 
 def restore_messages(program: ExportedProgram, messages: dict[str, str]) -> None:
     for node in graphs.all_nodes(program.graph):
         condition = node.target is aten._assert_scalar.default and graphs.value_of(node.args[0])
-        if isinstance(condition, torch.SymBool) and (text := messages.get(_key(condition))):
+        if isinstance(condition, torch.SymBool) and (
+            text := messages.get(_key(condition.node._expr))
+        ):
             node.update_arg(1, text)
     program.graph_module.meta[MESSAGES] = messages
 
 
-def _key(condition: torch.SymBool) -> str:
+def _key(relation: sympy.Basic) -> str:
     """The same for `n > 0` and `1 <= n`, since tracing rewrites one as the other."""
-    relation = condition.node._expr
     if not isinstance(relation, sympy.core.relational._Inequality):
         return str(relation.canonical if relation.is_Relational else relation)
     margin = relation.gts - relation.lts

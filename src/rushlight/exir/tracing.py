@@ -21,6 +21,7 @@ from rushlight.errors import Error, ExportError
 from rushlight.exir import assertions, recurrent
 from rushlight.exir.decompositions import decomposition_table
 from rushlight.exir.graphs import arguments_of, fake_mode_of, place
+from rushlight.exir.size_memo import remembering_size_arithmetic
 
 aten = torch.ops.aten
 
@@ -141,7 +142,7 @@ def _corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
     rules[operator] = broadcast_first
     try:
         refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
-        with refining, recurrent.traced_as_scans(but=preserved):
+        with refining, remembering_size_arithmetic(), recurrent.traced_as_scans(but=preserved):
             yield
     finally:
         rules[operator] = rule
