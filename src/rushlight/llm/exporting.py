@@ -14,9 +14,9 @@ from rushlight.exir import ExecutorchProgramManager
 from rushlight.llm import checks
 from rushlight.llm.calibration import samples, scheme_for
 from rushlight.llm.decoder import Decoder
-from rushlight.llm.sampling import Sampling
 from rushlight.llm.settings import SETTINGS, TOKENIZER, Settings
 from rushlight.llm.tokenizer import JsonTokenizer
+from rushlight.llm.tokenizer_files import default_sampling
 from rushlight.sources import hugging_face
 
 
@@ -100,17 +100,12 @@ def _properties(model: Any, tokenizer: Any, context: int) -> dict[str, Any]:
     generation, template = model.generation_config, tokenizer.chat_template
     ends = generation.eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-    sampling = Sampling().changed(repetition_penalty=generation.repetition_penalty)
-    if generation.do_sample:
-        sampling = sampling.changed(temperature=1.0, top_k=50).changed(  # transformers' defaults
-            temperature=generation.temperature, top_k=generation.top_k, top_p=generation.top_p
-        )
     settings = Settings(
         context,
         sorted(stops),
         template.get("default") if isinstance(template, dict) else template,
         {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
-        sampling,
+        default_sampling(generation.to_dict()),
     )
     packed = JsonTokenizer(backend.to_str().encode()).packed()
     return {SETTINGS: settings.to_property(), TOKENIZER: packed}
