@@ -1,5 +1,6 @@
 """The PyTorch side: each file format's exporter, and the answers to check against."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -76,7 +77,7 @@ def export(model: str, precision: str, file_format: str, path: str) -> dict[str,
     """Write one file, and give the seconds spent importing the exporter and exporting."""
     exporter = EXPORTERS[precision][file_format]
     module, inputs = build(model)
-    unfinished = Path(path).with_stem("partial")
+    unfinished = Path(path).with_stem(f"partial-{os.getpid()}")
     start = perf_counter()
     for name in exporter.imports:
         import_module(name)
@@ -85,6 +86,18 @@ def export(model: str, precision: str, file_format: str, path: str) -> dict[str,
     seconds = {"import": imported - start, "export": perf_counter() - imported}
     unfinished.replace(path)
     return seconds
+
+
+def export_all(paths: dict[str, str], precision: str, file_format: str) -> dict[str, str]:
+    """Write each model's file, and give the reason for each that cannot be written."""
+    refusals = {}
+    for model, path in paths.items():
+        try:
+            export(model, precision, file_format, path)
+        except Exception as error:
+            Path(path).unlink(missing_ok=True)
+            refusals[model] = f"{type(error).__name__}: {error}"[:500]
+    return refusals
 
 
 def write_examples(paths: dict[str, str]) -> None:

@@ -1,25 +1,15 @@
-"""The benchmark models: seeded, batch 1, each returning one tensor."""
+"""The benchmark models: seeded, each returning one tensor."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 
-Built = tuple[nn.Module, tuple[torch.Tensor, ...]]
-
-
-class _OneOutput(nn.Module):
-    """A transformers model that returns one field of its output."""
-
-    def __init__(self, model: nn.Module, field: str) -> None:
-        super().__init__()
-        self.model = model
-        self.field = field
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return getattr(self.model(x), self.field)
+from benchmarks.model_parts import Built, OneOutput, TextEncoder, with_statistics
+from benchmarks.unseen_models import UNSEEN
 
 
 class _Translator(nn.Module):
@@ -70,47 +60,28 @@ def _two_convolutions(channels: int, width: int) -> nn.Module:
     return nn.Sequential(*(m for c in convolutions for m in (c, nn.BatchNorm2d(width), nn.ReLU())))
 
 
-class _TextEncoder(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
-
-
-def _with_statistics(module: nn.Module, x: torch.Tensor) -> Built:
-    """Give batch norms real statistics, so that random weights keep activations alive."""
-    for layer in module.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.momentum = 1.0
-    with torch.no_grad():
-        module.train()(torch.randn(8, *x.shape[1:]))
-    return module, (x,)
-
-
-def _keyword_spotter() -> Built:
+def _keyword_spotter(batch: int = 1) -> Built:
     convolutions = [nn.Conv2d(1, 64, (10, 4), stride=2, padding=(5, 1))]
     for _ in range(4):
         convolutions += [nn.Conv2d(64, 64, 3, padding=1, groups=64), nn.Conv2d(64, 64, 1)]
     body = [layer for conv in convolutions for layer in (conv, nn.BatchNorm2d(64), nn.ReLU())]
     module = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 12))
-    return _with_statistics(module, torch.randn(1, 1, 49, 10))
+    return with_statistics(module, torch.randn(batch, 1, 49, 10))
 
 
-def _autoencoder() -> Built:
+def _autoencoder(batch: int = 1) -> Built:
     widths = [640, *[128] * 4, 8, *[128] * 4, 640]
     layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1]), (torch.randn(1, 640),)
+    return nn.Sequential(*layers[:-1]), (torch.randn(batch, 640),)
 
 
-def _mobilenet_v2() -> Built:
+def _mobilenet_v2(batch: int = 1) -> Built:
     from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
 
     config = MobileNetV2Config(tf_padding=False)
     config.num_labels = 1000
     model = MobileNetV2ForImageClassification(config)
-    return _with_statistics(_OneOutput(model, "logits"), torch.randn(1, 3, 224, 224))
+    return with_statistics(OneOutput(model, "logits"), torch.randn(batch, 3, 224, 224))
 
 
 def _resnet50() -> Built:
@@ -118,15 +89,15 @@ def _resnet50() -> Built:
 
     x = torch.randn(1, 3, 224, 224)
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    return _OneOutput(model, "logits"), (x,)
+    return OneOutput(model, "logits"), (x,)
 
 
-def _minilm() -> Built:
+def _minilm(batch: int = 1, length: int = 128) -> Built:
     from transformers import AutoModel
 
-    ids = torch.randint(1000, 30000, (1, 128))
+    ids = torch.randint(1000, 30000, (batch, length))
     model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    return _TextEncoder(model), (ids, torch.ones_like(ids))
+    return TextEncoder(model), (ids, torch.ones_like(ids))
 
 
 def _whisper_encoder() -> Built:
@@ -134,7 +105,7 @@ def _whisper_encoder() -> Built:
 
     x = torch.randn(1, 80, 3000)
     model = AutoModel.from_pretrained("openai/whisper-tiny")
-    return _OneOutput(model.encoder, "last_hidden_state"), (x,)
+    return OneOutput(model.encoder, "last_hidden_state"), (x,)
 
 
 def _pretrained(kind: str, name: str, config: Any, **options: Any) -> Any:
@@ -147,12 +118,12 @@ def _pretrained(kind: str, name: str, config: Any, **options: Any) -> Any:
 
 def _vit(config: Any = None, side: int = 224) -> Built:
     model = _pretrained("ImageClassification", "google/vit-base-patch16-224", config)
-    return _OneOutput(model, "logits"), (torch.randn(1, 3, side, side),)
+    return OneOutput(model, "logits"), (torch.randn(1, 3, side, side),)
 
 
 def _dinov2(config: Any = None, side: int = 224) -> Built:
     model = _pretrained("", "facebook/dinov2-small", config)
-    return _OneOutput(model, "last_hidden_state"), (torch.randn(1, 3, side, side),)
+    return OneOutput(model, "last_hidden_state"), (torch.randn(1, 3, side, side),)
 
 
 def _detr(config: Any = None, side: int = 480) -> Built:
@@ -170,12 +141,12 @@ def _detr(config: Any = None, side: int = 480) -> Built:
     }
     options = {"backbone_config": ResNetConfig(), "key_mapping": names}
     model = _pretrained("ObjectDetection", "facebook/detr-resnet-50", config, **options)
-    return _OneOutput(model, "logits"), (torch.randn(1, 3, side, side * 4 // 3),)
+    return OneOutput(model, "logits"), (torch.randn(1, 3, side, side * 4 // 3),)
 
 
 def _distilbert(config: Any = None, length: int = 128) -> Built:
     model = _pretrained("", "distilbert/distilbert-base-uncased", config)
-    return _TextEncoder(model), _sentence(model, length)
+    return TextEncoder(model), _sentence(model, length)
 
 
 def _t5(config: Any = None, length: int = 128) -> Built:
@@ -185,12 +156,12 @@ def _t5(config: Any = None, length: int = 128) -> Built:
 
 def _wav2vec2(config: Any = None, samples: int = 48000) -> Built:
     model = _pretrained("CTC", "facebook/wav2vec2-base-960h", config)
-    return _OneOutput(model, "logits"), (torch.randn(1, samples),)
+    return OneOutput(model, "logits"), (torch.randn(1, samples),)
 
 
 def _unet(width: int = 32, side: int = 256, depth: int = 4) -> Built:
     module = nn.Sequential(_UNet(3, width, depth), nn.Conv2d(width, 2, 1))
-    return _with_statistics(module, torch.randn(1, 3, side, side))
+    return with_statistics(module, torch.randn(1, 3, side, side))
 
 
 def _lstm(width: int = 256, length: int = 64) -> Built:
@@ -221,8 +192,18 @@ _WIDER: dict[str, Callable[..., Built]] = {
     "unet": _unet,
     "lstm": _lstm,
 }
-MODELS = _MAIN | _WIDER
-GROUPS = {"main": list(_MAIN), "wider": list(_WIDER)}
+_BATCHES: dict[str, Callable[..., Built]] = {
+    "keyword_spotter_x8": partial(_keyword_spotter, 8),
+    "keyword_spotter_x32": partial(_keyword_spotter, 32),
+    "autoencoder_x8": partial(_autoencoder, 8),
+    "autoencoder_x32": partial(_autoencoder, 32),
+    "mobilenet_v2_x8": partial(_mobilenet_v2, 8),
+    "minilm_11_tokens": partial(_minilm, 1, 11),
+    "minilm_16_tokens_x8": partial(_minilm, 8, 16),
+}
+_GROUPS = {"main": _MAIN, "wider": _WIDER, "unseen": UNSEEN, "batches": _BATCHES}
+MODELS = {name: make for group in _GROUPS.values() for name, make in group.items()}
+GROUPS = {name: list(group) for name, group in _GROUPS.items()}
 
 
 def build(name: str, *size: Any) -> Built:
