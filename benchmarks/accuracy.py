@@ -1,4 +1,4 @@
-"""How close int8 files come to the float model on real data, beside ExecuTorch's quantizer."""
+"""How close quantized files come to the float model on real data, beside ExecuTorch's quantizer."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
+import rushlight
 from benchmarks import digits, int8, tables
 from benchmarks.engines import ENGINES, OURS
 from benchmarks.int8 import Inputs
@@ -88,20 +89,24 @@ def _resnet50() -> Trial:
     return Trial(build("resnet50")[0], calibration, tests, _classifier_scores)
 
 
-def _minilm() -> Trial:
+def _sentences(*licences: str) -> list[Inputs]:
     from transformers import AutoTokenizer
 
-    texts = (LICENCES.joinpath(name).read_text() for name in ("GPL-3", "Apache-2.0", "MPL-2.0"))
+    texts = (LICENCES.joinpath(name).read_text() for name in licences)
     pieces = (" ".join(part.split()) for text in texts for part in re.split(r"(?<=\.)\s", text))
     sentences = [piece for piece in pieces if len(piece.split()) >= 8]
     tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     tokens = tokenizer(
         sentences, padding="max_length", truncation=True, max_length=64, return_tensors="pt"
     )
-    samples = list(zip(tokens.input_ids.split(1), tokens.attention_mask.split(1), strict=True))
+    return list(zip(tokens.input_ids.split(1), tokens.attention_mask.split(1), strict=True))
+
+
+def _minilm() -> Trial:
+    samples = _sentences("GPL-3", "Apache-2.0", "MPL-2.0")
 
     def score(*states: torch.Tensor) -> dict[str, float]:
-        mask = tokens.attention_mask[1:, :, None]
+        mask = torch.cat([mask for _, mask in samples[1:]])[..., None]
         embeddings = [functional.normalize((each * mask).sum(1)) for each in states]
         nearest = [(each @ each.T).fill_diagonal_(-1).argmax(1) for each in embeddings]
         return {
@@ -144,6 +149,20 @@ def _scores(model: str, trial: Trial, work: Path) -> list[dict[str, float]]:
     return scores
 
 
+def _int4_scores(work: Path) -> list[dict[str, float]]:
+    """MiniLM's, without calibration and then with sentences of other texts."""
+    trial, path, scores = _minilm(), work / "minilm.accuracy.int4.pte", []
+    with torch.no_grad():
+        expected = torch.cat([trial.module(*test) for test in trial.tests])
+    for samples in (None, _sentences("GFDL-1.3", "Artistic")):
+        program = rushlight.export(
+            trial.module, trial.tests[0], quantize="int4", calibration=samples
+        )
+        program.save(path)
+        scores.append(trial.score(_answers(OURS, path, trial.tests), expected))
+    return scores
+
+
 @click.command()
 @click.option("-m", "--model", "models", type=click.Choice(list(TRIALS)), multiple=True)
 @click.option(
@@ -163,7 +182,15 @@ def main(models: Sequence[str], work: Path) -> None:
         for figure in runs[0][0]:
             means = (mean(each[figure] for each in column) for column in zip(*runs, strict=True))
             table.add_row(model, figure, *(f"{each:.2f}" for each in means))
-    tables.show([table])
+    shown = [table]
+    if "minilm" in (models or TRIALS):
+        note("Quantizing minilm to int4")
+        plain, calibrated = _int4_scores(work)
+        headings = ["model", "figure", "no calibration", "calibration"]
+        shown.append(tables.figures_table("int4 against float32", headings))
+        for figure in plain:
+            shown[-1].add_row("minilm", figure, f"{plain[figure]:.2f}", f"{calibrated[figure]:.2f}")
+    tables.show(shown)
 
 
 if __name__ == "__main__":

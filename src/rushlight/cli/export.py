@@ -101,7 +101,7 @@ def _check_other_model(quantize: str | None, calibration: Path | None, context: 
         _misused("--context is for causal language models from Hugging Face.")
     if quantize == "int8" and not calibration:
         _misused("--quantize int8 needs --calibration, a folder of pictures or a .npz file.")
-    if quantize != "int8" and calibration:
+    if quantize == "int8-dynamic" and calibration:
         _misused(f"--quantize {quantize} takes no --calibration: it finds its ranges as it runs.")
 
 
