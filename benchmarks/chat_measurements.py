@@ -60,6 +60,6 @@ def sizes(path: str) -> dict[str, int]:
 
 
 def bandwidth(threads: int, working_set: int) -> float:
-    from rushlight.runtime.limits import measure_limits
+    from rushlight.runtime.limits import Limits
 
-    return measure_limits(threads).bytes_per_second(working_set)
+    return Limits(threads).bytes_per_second(working_set)

@@ -39,13 +39,13 @@ def first_result(engine: str, path: str, threads: int, example: str) -> dict[str
 def hardware_limits(paths: dict[str, str], threads: int) -> dict[str, float]:
     """Each model's least possible time: the longer of its arithmetic and reading its weights."""
     import rushlight
-    from rushlight.runtime.limits import measure_limits
+    from rushlight.runtime.limits import Limits
 
-    limits = measure_limits(threads)
+    limits = Limits(threads)
     seconds = {}
     for model, path in paths.items():
         method = rushlight.load(path, threads=threads).methods["forward"]
-        arithmetic = 2 * method.multiply_adds / limits.flops
+        arithmetic = method.multiply_adds / limits.multiply_adds_per_second()
         reading = method.weight_bytes / limits.bytes_per_second(method.weight_bytes)
         seconds[model] = max(arithmetic, reading)
     return seconds

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 
 import rushlight
-from rushlight.cli.calls import bind, choose_method, read_arguments
+from rushlight.cli.calls import arguments_to_time, bind, choose_method
 from rushlight.cli.printing import say_json, say_table, time_text
 from rushlight.cli.timing import time_calls
-from rushlight.compiler.artifact import Port
-from rushlight.formats.scalar_types import dtype_named
 
 
 def bench(
@@ -30,10 +27,7 @@ def bench(
 
     chosen = choose_method(loaded, method)
     ports = chosen.signature.inputs
-    if inputs:
-        arguments = read_arguments(ports, inputs, loaded.properties)
-    else:
-        arguments = [_made_up(port) for port in ports]
+    arguments = arguments_to_time(ports, inputs, loaded.properties)
     durations = time_calls(bind(chosen, arguments), seconds)
     fastest, median, slow = np.percentile(durations, [0, 50, 90]).tolist()
     times = {"median": median, "fastest": fastest, "p90": slow, "load": load_seconds}
@@ -51,13 +45,3 @@ def bench(
         rows = [(name, time_text(value)) for name, value in times.items()]
         rate = [("arithmetic", f"{flops / 1e9:.1f} GFLOP/s")] if flops else []
         say_table(f"{model}: {chosen.name}", [*rows, *rate, *setting.items()])
-
-
-def _made_up(port: Port) -> Any:
-    """Floats are random. Integers are zero, the one index that every table has."""
-    if port.dtype is None:
-        return port.value
-    dtype = dtype_named(port.dtype)
-    if "float" in port.dtype:
-        return np.random.default_rng(0).random(port.shape, np.float32).astype(dtype)
-    return np.zeros(port.shape, dtype)

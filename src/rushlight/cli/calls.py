@@ -1,13 +1,16 @@
-"""What `run` and `bench` share: choosing a method and matching files to its inputs."""
+"""What `run`, `bench` and `profile` share: choosing a method and matching files to its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rushlight.cli.files import read_inputs
 from rushlight.compiler.artifact import Port
 from rushlight.errors import InputError
+from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime import Method, Model
 from rushlight.runtime.trees import parse_tree
 
@@ -49,3 +52,19 @@ def read_arguments(
     rest = (name for name in wanted if name not in names)
     arrays = {next(rest) if name is None else name: array for name, array in given}
     return [port.value if port.dtype is None else arrays[port.name] for port in ports]
+
+
+def arguments_to_time(
+    ports: Sequence[Port], paths: Sequence[Path], properties: Mapping[str, Any]
+) -> list[Any]:
+    return read_arguments(ports, paths, properties) if paths else [_made_up(p) for p in ports]
+
+
+def _made_up(port: Port) -> Any:
+    """Floats are random. Integers are zero, the one index that every table has."""
+    if port.dtype is None:
+        return port.value
+    dtype = dtype_named(port.dtype)
+    if "float" in port.dtype:
+        return np.random.default_rng(0).random(port.shape, np.float32).astype(dtype)
+    return np.zeros(port.shape, dtype)

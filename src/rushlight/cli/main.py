@@ -31,6 +31,13 @@ _data = click.option(
     "--data", type=_PATH, multiple=True, help="A .ptd file of weights.  [default: the model's own]"
 )
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_seconds = click.option(
+    "--seconds",
+    type=click.FloatRange(0, 3600),
+    metavar="S",
+    default=2.0,
+    help="How long to measure for.  [default: 2]",
+)
 _verbose = click.option(
     "-v", "--verbose", is_flag=True, help="Show PyTorch's logs, and any traceback."
 )
@@ -182,13 +189,7 @@ def chat(**options: Any) -> None:
 @commands.command()
 @_model
 @click.argument("inputs", type=_PATH, nargs=-1)
-@click.option(
-    "--seconds",
-    type=click.FloatRange(0, 3600),
-    metavar="S",
-    default=2.0,
-    help="How long to measure for.  [default: 2]",
-)
+@_seconds
 @_method
 @_threads
 @_data
@@ -206,6 +207,37 @@ def bench(**options: Any) -> None:
     from rushlight.cli.bench import bench
 
     bench(**options)
+
+
+@commands.command()
+@_model
+@click.argument("inputs", type=_PATH, nargs=-1)
+@click.option("--trace", type=_PATH, help="Write a timeline that Perfetto opens.")
+@click.option(
+    "--top",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=15,
+    help="The rows in each table.  [default: 15]",
+)
+@_seconds
+@_method
+@_threads
+@_data
+@_json
+def profile(**options: Any) -> None:
+    """Show where a model's time goes, and how near each part is to this machine's limits.
+
+    INPUTS are as for `bench`.
+
+    \b
+    Examples:
+      rushlight profile resnet.pte --threads 1
+      rushlight profile minilm.pte tokens.npz --trace trace.json
+    """
+    from rushlight.cli.profile import profile
+
+    profile(**options)
 
 
 @commands.command()

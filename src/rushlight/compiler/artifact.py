@@ -119,6 +119,8 @@ class Trace(NamedTuple):
     """This word holds the address of the next mark, and the one after it where marks must end."""
     spans: tuple[tuple[str, str], ...]
     """The kernel's name and the origin of each. The first only marks the start."""
+    weight_bytes: tuple[int, ...] = ()
+    """The size of the packed weights that each span reads from."""
 
 
 class Entry(NamedTuple):

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import llvmlite
 
-from rushlight.compiler.target import Target
 from rushlight.errors import FileError
 from rushlight.formats.files import passing_over, write_atomically
 
@@ -40,8 +39,9 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def cached(source: bytes | memoryview, target: Target, build: Callable[[], T]) -> T:
-    key = hashlib.sha256(_compiler_digest() + repr(target).encode())
+def cached(source: bytes | memoryview, options: object, build: Callable[[], T]) -> T:
+    """`options` is whatever else the result depends on, such as the target. Its `repr` counts."""
+    key = hashlib.sha256(_compiler_digest() + repr(options).encode())
     with passing_over([memoryview(source)]):
         key.update(source)
     path = folder() / (key.hexdigest() + _SUFFIX)

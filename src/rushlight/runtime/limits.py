@@ -3,49 +3,67 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 
-from rushlight.compiler.emit.probes import ARITHMETIC, READING, compile_probes, flops_per_round
-from rushlight.compiler.target import host_target
+from rushlight.compiler.emit.probes import (
+    ARITHMETIC,
+    READING,
+    compile_probes,
+    multiply_adds_per_round,
+)
+from rushlight.compiler.target import Target, host_target
 from rushlight.runtime.native import Library, address_of, allocate
+from rushlight.runtime.threads import usable_cores
 
-_TRIALS = 5
-_ROUNDS = 10_000_000
-_BYTES_PER_TRIAL = 1 << 30
-
-
-class Limits(NamedTuple):
-    flops: float
-    """float32 operations a second, counting a multiply-add as two."""
-    bytes_per_second: Callable[[int], float]
-    """How fast a working set of so many bytes can be read again and again."""
+_SECONDS = 0.08
+_FEWEST_TRIALS = 5
+_ROUNDS = 200_000
+_BYTES_PER_TRIAL = 1 << 24
+_PAGE = 4096
 
 
-def _best_seconds(threads: int, run: Callable[[int], object]) -> float:
-    times = []
-    with ThreadPoolExecutor(threads) as executor:
-        for _ in range(_TRIALS):
-            start = time.perf_counter()
-            list(executor.map(run, range(threads)))
-            times.append(time.perf_counter() - start)
-    return min(times)
+class Limits:
+    """Each rate is for all the threads together, and is measured when it is first asked for."""
 
+    def __init__(self, threads: int, target: Target | None = None) -> None:
+        self._threads, self._target = min(threads, usable_cores()), target or host_target()
+        self._library = Library([compile_probes(self._target)], (*ARITHMETIC, READING))
+        self._arithmetic: dict[str, float] = {}
+        self._reading: dict[int, float] = {}
 
-def measure_limits(threads: int) -> Limits:
-    target = host_target()
-    library = Library([compile_probes(target)], (ARITHMETIC, READING))
+    def multiply_adds_per_second(self, arithmetic: str = "float32") -> float:
+        """In "float32", or in the integer instruction that takes "int8" or "int4" weights."""
+        if arithmetic not in self._arithmetic:
+            multiply = self._library.function(arithmetic, 1)
+            count = _ROUNDS * multiply_adds_per_round(self._target, arithmetic)
+            self._arithmetic[arithmetic] = count * self._runs_per_second(
+                lambda thread: multiply(_ROUNDS)
+            )
+        return self._arithmetic[arithmetic]
 
-    def bytes_per_second(working_set: int) -> float:
-        share = max(working_set // threads // 4096, 1) * 4096
-        shares = [allocate(share, "measuring") for _ in range(threads)]
-        for each in shares:
-            each.view(np.float32)[:] = 1
-        read, rounds = library.function(READING, 3), max(_BYTES_PER_TRIAL // share, 1)
-        seconds = _best_seconds(threads, lambda n: read(address_of(shares[n]), share, rounds))
-        return threads * share * rounds / seconds
+    def bytes_per_second(self, working_set: int) -> float:
+        """How fast so many bytes can be read again and again."""
+        share = max(working_set // self._threads // _PAGE, 1) * _PAGE
+        if share not in self._reading:
+            shares = [allocate(share, "measuring") for _ in range(self._threads)]
+            for each in shares:
+                each.view(np.float32)[:] = 1
+            read, rounds = self._library.function(READING, 3), max(_BYTES_PER_TRIAL // share, 1)
+            runs = self._runs_per_second(lambda n: read(address_of(shares[n]), share, rounds))
+            self._reading[share] = share * rounds * runs
+        return self._reading[share]
 
-    multiply = library.function(ARITHMETIC, 1)
-    seconds = _best_seconds(threads, lambda n: multiply(_ROUNDS))
-    return Limits(threads * _ROUNDS * flops_per_round(target) / seconds, bytes_per_second)
+    def _runs_per_second(self, run: Callable[[int], object]) -> float:
+        """Trials are short, so that most escape whatever else the machine is doing."""
+        deadline = time.perf_counter() + _SECONDS
+
+        def rate(thread: int) -> float:
+            times: list[float] = []
+            while (start := time.perf_counter()) < deadline or len(times) < _FEWEST_TRIALS:
+                run(thread)
+                times.append(time.perf_counter() - start)
+            return 1 / float(np.percentile(times, 25))
+
+        with ThreadPoolExecutor(self._threads) as executor:
+            return sum(executor.map(rate, range(self._threads)))

@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -53,7 +54,7 @@ class Method:
         entry = self._entry
         self.signature = signature = entry.signature
         self.multiply_adds, self.weight_bytes = entry.multiply_adds, entry.weight_bytes
-        self.kernels = entry.kernels
+        self.kernels, self.trace = entry.kernels, entry.trace
         self._context = context = executable.new_context(entry)
         self.state = {(s.memory_id, s.offset): state.storage(name, s) for s in entry.states}
         """The live bytes of each state, by its memory id and offset in the file's plan."""
@@ -109,6 +110,17 @@ class Method:
         for target, contents in zip(changed, results[count:], strict=True):
             target[...] = contents
         return list(map(to_torch, results[:count])) if any_from_torch(inputs) else results[:count]
+
+    @contextmanager
+    def recording(self, room: np.ndarray) -> Iterator[None]:
+        """Have the calls of a traced method write their marks in `room`, until it is full."""
+        assert self.trace is not None
+        words = self._context[self.trace.slot :][:2]
+        words[:] = address_of(room), address_of(room) + room.nbytes
+        try:
+            yield
+        finally:
+            words[:] = 0
 
     def _run(self, arrays: Sequence[Any]) -> list[Any] | None:
         """None if the arrays are not just as the generated code wants them."""

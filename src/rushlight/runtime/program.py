@@ -49,7 +49,9 @@ class Program:
         data: DataSources = None,
         threads: int | None = None,
         target: str | None = None,
+        traced: bool = False,
     ) -> None:
+        self._traced = traced
         self.threads, self.target = thread_count(threads), host_target(target)
         self._bytes, self.name = open_source(source, "the program")
         self.external = ExternalData(source, self.name, data)
@@ -103,7 +105,8 @@ class Program:
         if skip or shown:
             artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
         else:
-            artifact = cached(self._bytes, self.target, lambda: self._compile([], []))
+            options = self.target, self._traced
+            artifact = cached(self._bytes, options, lambda: self._compile([], []))
         return Executable(artifact, self.read, self.threads)
 
     def _compile(self, skip: list[str], shown: list[str]) -> Artifact:
@@ -115,7 +118,7 @@ class Program:
             if stage in shown or "all" in shown:
                 print(f"--- after {stage}\n{text}", file=sys.stderr)
 
-        return compile_program(file, self.target, skip, show if any(shown) else None)
+        return compile_program(file, self.target, skip, show if any(shown) else None, self._traced)
 
     def require_data_used(self) -> None:
         """To be called once the weights have been read."""

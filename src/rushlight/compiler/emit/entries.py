@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot, Trace
 from rushlight.compiler.dtypes import INT64, UINT8
-from rushlight.compiler.emit.tracing import add_marker, bytes_moved
+from rushlight.compiler.emit.tracing import add_marker, bytes_moved, weights_read
 from rushlight.compiler.ir.graph import (
     Assign,
     Call,
@@ -194,12 +194,15 @@ class _EntryWriter:
             trace=self._trace,
         )
 
-    def _mark(self, name: str, origin: str, multiply_adds: Index = 0, moved: Index = 0) -> None:
+    def _mark(
+        self, name: str, origin: str, multiply_adds: Index = 0, moved: Index = 0, weights: int = 0
+    ) -> None:
         if self._trace and self._emitter.marker:
             words, span = (self._context + self._trace.slot).address(), len(self._trace.spans)
             work = self._evaluate(multiply_adds, moved)
             self._function.call(self._emitter.marker, words, span, *work)
-            self._trace = self._trace._replace(spans=(*self._trace.spans, (name, origin)))
+            slot, spans, sizes = self._trace
+            self._trace = Trace(slot, (*spans, (name, origin)), (*sizes, weights))
 
     def _fail(self, problem: Problem, details: Sequence[Value]) -> None:
         self._problems.append(problem)
@@ -237,7 +240,8 @@ class _EntryWriter:
         if self._trace:
             result, runs = next(iter(operands.tensors)), minimum(tasks, 1)
             with function.when(self._evaluate(runs)[0] > 0):
-                self._mark(kernel.name, result.origin, kernel.multiply_adds, bytes_moved(result))
+                moved = bytes_moved(result), weights_read(operands.tensors)
+                self._mark(kernel.name, result.origin, kernel.multiply_adds, *moved)
         if operands.problems:
             failure = self._context[Slot.FAILURE]
             with function.when(failure.ne(0)):

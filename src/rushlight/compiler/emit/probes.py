@@ -3,14 +3,17 @@
 from functools import reduce
 from operator import add
 
-from rushlight.compiler.dtypes import FLOAT32, INT64
-from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import multiply_add
-from rushlight.compiler.target import Target
+import numpy as np
 
-ARITHMETIC, READING = "arithmetic", "reading"
+from rushlight.compiler.dtypes import FLOAT32, INT32, INT64
+from rushlight.compiler.emit.objects import new_module, object_code
+from rushlight.compiler.language.dot import dot, opening
+from rushlight.compiler.language.function import Function
+from rushlight.compiler.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.language.values import Value, multiply_add
+from rushlight.compiler.target import Dot, Target
+
+ARITHMETIC, READING = ("float32", "int8", "int4"), "reading"
 _STREAMS = 4
 
 
@@ -18,8 +21,13 @@ def _chains(target: Target) -> int:
     return target.registers * 3 // 4
 
 
-def flops_per_round(target: Target) -> int:
-    return 2 * _chains(target) * target.lanes
+def _integer_forms(target: Target) -> dict[str, Dot]:
+    return {"int8": target.dots[0], "int4": target.nibble_dot or target.dots[0]}
+
+
+def multiply_adds_per_round(target: Target, arithmetic: str) -> int:
+    form = _integer_forms(target).get(arithmetic)
+    return _chains(target) * target.lanes * (form.depth if form else 1)
 
 
 def _finish_with(function: Function, sums: list[Variable]) -> None:
@@ -27,10 +35,27 @@ def _finish_with(function: Function, sums: list[Variable]) -> None:
     function.finish(reduce(add, (each.get() for each in sums)).fold(add).astype(INT64))
 
 
+def _multiply_integers(function: Function, form: Dot) -> None:
+    (rounds,), lanes = function.parameters, function.target.lanes
+    seed, cell = rounds.astype(INT32), stack_array(function, INT32, lanes)
+
+    def operand(bits: Value, dtype: str) -> Value:
+        cell.cast(bits.dtype).store(bits)
+        return cell.cast(np.dtype(dtype)).load(lanes // form.rows * form.depth)
+
+    right = operand(seed.broadcast(lanes), form.right)
+    chains = range(_chains(function.target))
+    sums = [Variable(opening(form, [seed + number] * form.rows, lanes)) for number in chains]
+    with function.loop(0, rounds):
+        for total in sums:  # Each multiplies its own bits, so no product can leave the loop.
+            total.set(dot(form, total.get(), operand(total.get(), form.left), right))
+    _finish_with(function, sums)
+
+
 def compile_probes(target: Target) -> bytes:
     module, lanes = new_module(target), target.lanes
 
-    function = Function(module, target, ARITHMETIC, 1, public=True)
+    function = Function(module, target, "float32", 1, public=True)
     (rounds,) = function.parameters
     factor = (1.0 / rounds.astype(FLOAT32)).broadcast(lanes)
     sums = [Variable(factor + float(number)) for number in range(_chains(target))]
@@ -38,6 +63,9 @@ def compile_probes(target: Target) -> bytes:
         for total in sums:
             total.set(multiply_add(total.get(), factor, factor))
     _finish_with(function, sums)
+
+    for name, form in _integer_forms(target).items():
+        _multiply_integers(Function(module, target, name, 1, public=True), form)
 
     # Several streams at once keep more of the memory system busy than one does.
     function = Function(module, target, READING, 3, public=True)

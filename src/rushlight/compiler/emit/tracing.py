@@ -1,6 +1,7 @@
 """Marks in an entry, for `rushlight profile`. Each records the time and the work just done."""
 
 import time
+from collections.abc import Iterable
 
 from llvmlite import ir
 
@@ -28,6 +29,10 @@ def add_marker(module: ir.Module, target: Target) -> Function:
         cursor[0] = (mark + len(Mark)).address()
     function.finish()
     return function
+
+
+def weights_read(operands: Iterable[Tensor]) -> int:
+    return sum(b.size for b in {t.place.buffer for t in operands if t.constant and t.place})
 
 
 def bytes_moved(result: Tensor) -> Index:
