@@ -1,8 +1,10 @@
 """The command, the names that it writes, and its refusals."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,3 +132,19 @@ def test_mistakes_are_named_and_lose_nothing(tmp_path):
     with pytest.raises(FileError, match=r"int4\.h is not from an earlier build"):
         build(path, HOST, tmp_path)
     assert (tmp_path / "int4.h").read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
+
+
+def test_the_manuals_examples_run(tmp_path):
+    class Net(nn.Module):
+        def forward(self, x):
+            return x + 7
+
+    rushlight.export(Net(), (torch.zeros(4),)).save(tmp_path / "net.pte")
+    for target in (HOST, "wasm32"):
+        build(tmp_path / "net.pte", target, tmp_path)
+    text = (Path(__file__).parents[2] / "docs" / "build.md").read_text()
+    program, threads, script = re.findall(r"```(?:c|js)\n(.*?)```", text, re.DOTALL)
+    (tmp_path / "main.c").write_text(program.replace("    printf(", f"{threads}printf("))
+    link(tmp_path, HOST, "main.c", "net")
+    assert tool(tmp_path, tmp_path / "program") == b"7\n"
+    assert tool(tmp_path, "node", "--input-type=module", "-e", script) == b"[ 4 ] 7\n"

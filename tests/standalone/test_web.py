@@ -82,8 +82,9 @@ def test_pictures_are_prepared_as_in_python(tmp_path):
     assert error.mean(axis=1).max() < 0.01, error.mean(axis=1)
 
 
-def visit(folder, page):
-    """What a page in the folder posts to its server."""
+def use_demo(folder):
+    """The status and the rows that demo.html shows."""
+    shutil.copy(HERE / "browser.html", folder)
     tool(folder, "chromium", "--version")
     posted = queue.Queue()
 
@@ -97,7 +98,7 @@ def visit(folder, page):
         command += ["--disable-background-networking", "--disable-component-update"]
         command += ["--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
-        address = f"http://127.0.0.1:{server.server_port}/{page}"
+        address = f"http://127.0.0.1:{server.server_port}/browser.html"
         with subprocess.Popen([*command, address], start_new_session=True) as browser:
             try:
                 return posted.get(timeout=180)
@@ -110,12 +111,20 @@ def visit(folder, page):
 def test_the_demo_page_classifies_a_picture_in_chromium(cpu, tmp_path):
     steps = PictureSteps(28, "bicubic", [24, 16], "RGB", [0.1] * 3, [-12] * 3)
     path = classifier(tmp_path, steps)
-    build(path, "wasm32", tmp_path, cpu=cpu)
-    shutil.copy(HERE / "browser.html", tmp_path)
+    build(path, "wasm32", tmp_path, cpu=cpu, name="demo")
     (tmp_path / "cat.png").write_bytes(CAT.read_bytes())
-    status, rows = visit(tmp_path, "browser.html")
+    status, rows = use_demo(tmp_path)
     assert status.startswith("Done")
     expected = LABELS.best(rushlight.load(path)(steps(open_picture(CAT))), 5)
     assert [label for _, label in rows] == [each.label for each in expected]
     shown = [float(percentage.rstrip("%")) for percentage, _ in rows]
     assert shown == pytest.approx([100 * each.probability for each in expected], abs=0.1)
+
+
+def test_the_demo_page_runs_other_models_on_zeros(tmp_path):
+    path, inputs = saved("mixture", tmp_path)
+    build(path, "wasm32", tmp_path, name="demo")
+    _, [[shown]] = use_demo(tmp_path)
+    expected = rushlight.load(path)(*map(np.zeros_like, inputs))["chosen"].ravel()[:8]
+    found = np.array(json.loads(shown)["chosen"]["data"].split(), float)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
