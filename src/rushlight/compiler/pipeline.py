@@ -22,7 +22,9 @@ from rushlight.compiler.passes.memory import plan_weights
 from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
 from rushlight.compiler.passes.sharing import share_operands, share_tables
+from rushlight.compiler.passes.sparsity import skip_zeros
 from rushlight.compiler.passes.tiling import tile_products
+from rushlight.compiler.passes.winograd import use_winograd
 from rushlight.compiler.target import Target
 from rushlight.errors import InputError
 from rushlight.formats.pte import ProgramFile
@@ -64,6 +66,8 @@ PASSES = (
     Pass("fuse_norms", _each(fuse_norms)),
     Pass("multiply_integers", _each_for_target(multiply_integers)),
     Pass("simplify_requantization", _each(simplify_requantization)),
+    Pass("use_winograd", _each_for_target(use_winograd)),
+    Pass("skip_zeros", _each_for_target(skip_zeros)),
     Pass("tile_products", _each_for_target(tile_products), optional=False),
     Pass("share_operands", _each(share_operands)),
     Pass("share_tables", _each(share_tables)),

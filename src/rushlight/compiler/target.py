@@ -46,6 +46,8 @@ class Target(NamedTuple):
     """LLVM's name for the calling convention, where the triple leaves it open."""
     nibble_dot: Dot | None = None
     """A quicker form that is exact only for 4-bit weights."""
+    skips_zeros: bool = False
+    """It loads vectors as fast as it multiplies them, so a tile of one row loses little."""
 
     def lanes_of(self, itemsize: int) -> int:
         return max(self.lanes * 4 // max(itemsize, 4), 1)
@@ -101,6 +103,7 @@ _AVX2 = Target(
     cache_bytes=512 << 10,
     dots=_pairs("llvm.x86.avx2.pmadd.wd"),
     nibble_dot=_bytes("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
+    skips_zeros=True,
 )
 _AVX512 = Target(
     name="avx512",
@@ -112,6 +115,7 @@ _AVX512 = Target(
     cache_bytes=1 << 20,
     dots=_pairs("llvm.x86.avx512.pmaddw.d.512"),
     nibble_dot=_bytes("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+    skips_zeros=True,
 )
 _NEON = Target(
     name="neon",

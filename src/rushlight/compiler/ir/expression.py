@@ -167,7 +167,7 @@ LEAST = Reducer("least", lambda dtype: extremes(dtype)[1], values.minimum)
 GREATEST_NUMBER = Reducer("greatest_number", GREATEST.identity, values.at_least)
 """Skips NaN, and is quicker for it."""
 DOT = Reducer("dot", SUM.identity, operator.add)
-"""Sums the product of two operands."""
+"""Sums the product of two operands. Any third holds more that its kernel needs."""
 INTEGER_DOT = Reducer("integer_dot", SUM.identity, operator.add)
 """Likewise, for bytes that are packed for a tile. Where the depth falls into groups, each group's
 sum is scaled by a third operand, and starts from a fourth."""

@@ -10,6 +10,7 @@ from rushlight.compiler.dtypes import DType, working_type
 from rushlight.compiler.ir.expression import Expr, Load, Reduce, as_expr, cast
 from rushlight.compiler.ir.index import Axis, Index, Symbol, product, upper
 from rushlight.compiler.ir.term import find, substitute
+from rushlight.compiler.ir.transforms import Transform
 from rushlight.compiler.language.values import Value
 from rushlight.compiler.target import Dot
 
@@ -18,6 +19,15 @@ Shape: TypeAlias = tuple[Index, ...]
 
 def _loaded(*roots: object) -> tuple["Tensor", ...]:
     return tuple({load.tensor: None for load in find(Load, *roots)})
+
+
+class Transformed(NamedTuple):
+    """A dimension of a convolution, computed by Winograd's method."""
+
+    axis: int
+    """Of the formula, counted from the end."""
+    stride: int
+    transform: Transform
 
 
 class Tiling(NamedTuple):
@@ -30,6 +40,10 @@ class Tiling(NamedTuple):
     group: int = 0
     """The depth that shares one scale, where scales change along it."""
     nibbles: bool = False
+    windows: tuple[Transformed, ...] = ()
+    """One for each axis of taps, where the tile multiplies transformed patches."""
+    sparse: bool = False
+    """The tile is one row, whose zeros it skips."""
 
 
 @dataclass(frozen=True)

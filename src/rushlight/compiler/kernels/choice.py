@@ -26,7 +26,9 @@ from rushlight.compiler.kernels.loops import Loops
 from rushlight.compiler.kernels.nest import Lowering, Nest
 from rushlight.compiler.kernels.product import Product
 from rushlight.compiler.kernels.rows import RowCall, Rows
+from rushlight.compiler.kernels.sparse_product import SparseProduct
 from rushlight.compiler.kernels.window import Window
+from rushlight.compiler.kernels.winograd import Winograd
 from rushlight.compiler.target import Target
 
 Choice = tuple[Kernel, Index]
@@ -114,6 +116,10 @@ class Chooser:
         if not computation.tilings:
             plain = Window if Window.suits(computation) else Loops
             return [(plain(computation, self._target), 1)]
+        if computation.tilings[0].windows:
+            return [(Winograd(computation, self._target), 1)]
+        if computation.tilings[0].sparse:
+            return [(SparseProduct(computation, self._target), 1)]
         tiled, by_rows = self._products(computation)
         many = clamp(tiled.height - tiled.few_rows, 0, 1) if tiled.few_rows else 1
         if many == 1:

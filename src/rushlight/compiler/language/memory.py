@@ -59,9 +59,9 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Operand) -> None:
         (self + position).store(value)
 
-    def prefetch(self) -> None:
-        """Start to fetch this line for reading. Any address is safe."""
-        options = (self.function.constant(each, INT32) for each in (0, 3, 1))
+    def prefetch(self, near: bool = True) -> None:
+        """Start to fetch this line, to the first cache or the second. Any address is safe."""
+        options = (self.function.constant(each, INT32) for each in (0, 2 + near, 1))
         self.function.call("llvm.prefetch.p0", self, *options)
 
     def atomic_load(self) -> Value:

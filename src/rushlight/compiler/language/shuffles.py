@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from rushlight.compiler.dtypes import INT32
+from rushlight.compiler.dtypes import INT32, INT64
 from rushlight.compiler.language.values import Value, llvm_type, vector
 
 
@@ -13,6 +13,13 @@ def mixed(first: Value, second: Value, numbers: Sequence[int]) -> Value:
     mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
     picked = first.function.builder.shuffle_vector(first.llvm, second.llvm, mask)
     return Value(first.function, picked, first.dtype, len(numbers))
+
+
+def as_bits(flags: Value) -> Value:
+    """64 booleans as one integer, the first in its lowest bit."""
+    return Value(
+        flags.function, flags.function.builder.bitcast(flags.llvm, llvm_type(INT64)), INT64
+    )
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

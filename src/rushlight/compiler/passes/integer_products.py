@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rushlight.compiler.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
+from rushlight.compiler.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, extremes
 from rushlight.compiler.ir import term
 from rushlight.compiler.ir.expression import (
     DOT,
@@ -49,6 +49,7 @@ from rushlight.compiler.kernels.arrangement import split
 from rushlight.compiler.kernels.tile import best_tiling, roles
 from rushlight.compiler.language.dot import WIDENING_DEPTH, as_start
 from rushlight.compiler.passes.packing import packed, panel_column, side_tensor, tabulated
+from rushlight.compiler.passes.sparsity import sparse_tiling
 from rushlight.compiler.target import Dot, Target
 
 _DEEPEST = (1 << 31) // (255 * 255)
@@ -56,6 +57,8 @@ _DEEPEST = (1 << 31) // (255 * 255)
 _MOST_TAPS = (1 << 24) // (255 * 255)
 """Up to this, float32 holds every sum exactly."""
 _SHORTEST_RUN = 8
+_SPARSE_ROWS = 24
+"""Enough to pay for widening the weights apart from the products."""
 
 
 def multiply_integers(method: Method, target: Target) -> None:
@@ -135,6 +138,12 @@ class _Product:
         tiling = best_tiling(
             height, self._column.extent, target.lanes, target.registers - spare, form.rows
         )
+        if form.left == "int16" and not (group or self._nibbles) and upper(height) >= _SPARSE_ROWS:
+            # A range that starts at 0 is a ReLU's, and the zero point is then the commonest value.
+            rectified = number(left.zero) == extremes(left.stored.dtype)[0]
+            words = ceil_divide(self._count, form.depth)
+            sparse = rectified and sparse_tiling(words, self._column.extent, target)
+            tiling = sparse[1] if sparse else tiling
         tiling = tiling._replace(dot=form, group=upper(group), nibbles=self._nibbles)
         width = tiling.vectors * target.lanes
         operands = [inputs, self._packed_weights(weights, tiling, width)]

@@ -21,7 +21,7 @@ from rushlight.compiler.target import Target
 def tile_products(method: Method, target: Target) -> None:
     for tensor in method.tensors:
         formula = tensor.formula
-        if formula is not None and len(formula.reductions) == 1:
+        if formula is not None and len(formula.reductions) == 1 and not formula.tilings:
             (reduction,) = formula.reductions
             if reduction.reducer is DOT and reduction.dtype != BOOL:
                 tensor.definition = _tile_product(tensor, formula, reduction, target)

@@ -1,0 +1,203 @@
+"""Convolution by Winograd's transforms.
+
+A task transforms a block of input patches into scratch. For each panel of filters it multiplies
+at every point, and transforms the products back, so nothing transformed leaves the core's cache.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from rushlight.compiler.dtypes import FLOAT32
+from rushlight.compiler.ir.expression import DOT, Reduce, work
+from rushlight.compiler.ir.index import (
+    Index,
+    ceil_divide,
+    flatten,
+    minimum,
+    product,
+    unflatten,
+    upper,
+)
+from rushlight.compiler.ir.term import find, substitute
+from rushlight.compiler.ir.transforms import Matrix
+from rushlight.compiler.kernels.blocks import Blocks
+from rushlight.compiler.kernels.evaluator import Evaluator, lane, lanes_in
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.nest import Nest, Read
+from rushlight.compiler.kernels.tile import Point, Sums, roles, spill
+from rushlight.compiler.language.memory import Pointer, stack_array
+from rushlight.compiler.language.values import Value, multiply_add
+from rushlight.compiler.target import Target
+
+_LINE = 16
+"""Floats. An extra line between points keeps them from sharing a set of the cache."""
+_LEAST_PATCHES, _MOST_PATCHES = 24, 48
+
+
+def _combination(factors: Sequence[float], values: np.ndarray) -> Value:
+    terms = sorted(
+        (each for each in zip(factors, values, strict=True) if each[0]), key=lambda t: t[0] != 1
+    )
+    (factor, total), *others = terms
+    total = total if factor == 1 else total * factor
+    for factor, value in others:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = multiply_add(value, factor, total)
+    return total
+
+
+def _applied(matrices: Sequence[Matrix], values: Sequence[Value]) -> list[Value]:
+    """Each matrix along its own dimension of a row-major patch."""
+    patch = np.array(values, object).reshape([len(matrix[0]) for matrix in matrices])
+    for matrix in matrices:  # each turn moves the dimension that it has done to the end
+        lines = patch.reshape(len(patch), -1).T
+        done = [[_combination(row, line) for row in matrix] for line in lines]
+        patch = np.array(done, object).reshape(*patch.shape[1:], len(matrix))
+    return list(patch.flat)
+
+
+class Winograd(Kernel):
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self._nest, self._lanes = nest, target.lanes
+        (self._dot,), (self._tiling,) = find(Reduce, nest.body), nest.tilings
+        self._batch, self._rows, column = roles(nest.axes, *self._dot.operands[:2])
+        assert column is not None
+        self._column, self._channel = column, self._dot.axes[-1]
+        self._windows = {nest.axes[each.axis]: each for each in self._tiling.windows}
+        self._transforms = [each.transform for each in self._tiling.windows]
+        self._steps = {row: each.transform.outputs for row, each in self._windows.items()}
+        self._grid = [ceil_divide(row.extent, self._steps.get(row, 1)) for row in self._rows]
+        self._points = math.prod(each.points for each in self._transforms)
+        self._width = self._tiling.vectors * self._lanes
+
+        rows, channels = self._tiling.rows, upper(self._channel.extent)
+        fitting = target.cache_bytes // 2 // (4 * self._points * channels)
+        most = max(min(max(fitting, _LEAST_PATCHES), _MOST_PATCHES) // rows, 1)
+        outer, patches = [axis.extent for axis in self._batch], product(self._grid)
+        panels = ceil_divide(column.extent, self._width)
+        self._blocks = Blocks(outer, ceil_divide(patches, rows), most, panels, target)
+        self.tasks = self._blocks.tasks
+        self._input_stride = self._blocks.most * rows * channels + _LINE
+        self._product_stride = self._blocks.most * rows * self._width + _LINE
+        self.scratch_bytes = 4 * self._points * (self._input_stride + self._product_stride)
+        self.work = work(nest.destination, nest.body) // self._lanes
+        self.multiply_adds = product(outer) * patches * self._points * channels * column.extent
+        self.name = f"winograd_{'x'.join(str(each.outputs) for each in self._transforms)}"
+
+    def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
+        batch, rows = dict(zip(self._batch, task, strict=False)), self._tiling.rows
+        first_tile, tiles = self._blocks.rows(code, task)
+        inputs = scratch.cast(FLOAT32)
+        products = inputs + self._points * self._input_stride
+        room, patches = self._blocks.most * rows, product(self._grid)
+        with code.loop(room, 0, tiles * rows) as number:
+            corner = self._corner(minimum(first_tile * rows + number, patches - 1))
+            self._enter(code, batch | corner, code.address(inputs, number * self._channel.extent))
+        with self._blocks.columns(code, task) as panel:
+            self._multiply(code, batch, panel, tiles, inputs, products)
+            count = minimum(tiles * rows, patches - first_tile * rows)
+            with code.loop(room, 0, count) as number:
+                corner = batch | self._corner(first_tile * rows + number)
+                self._leave(code, corner, panel, code.address(products, number * self._width))
+
+    def _corner(self, patch: Index) -> Point:
+        """The first output of a patch."""
+        places = zip(self._rows, unflatten(patch, self._grid), strict=True)
+        return {row: place * self._steps.get(row, 1) for row, place in places}
+
+    def _enter(self, code: Evaluator, corner: Point, to: Pointer) -> None:
+        places = []
+        for (row, window), tap in zip(self._windows.items(), self._dot.axes, strict=False):
+            # An overhanging patch repeats its last input, which only outputs past the end need.
+            first, last = (
+                corner[row] * window.stride,
+                (row.extent - 1) * window.stride + tap.extent - 1,
+            )
+            count = window.transform.inputs
+            places.append([{row: 0, tap: minimum(first + n, last)} for n in range(count)])
+        for channel in code.sweep(self._channel.extent, self._lanes):
+            patch = []
+            for parts in itertools.product(*places):
+                point = (
+                    corner | {self._channel: channel} | {a: i for p in parts for a, i in p.items()}
+                )
+                value = code.value(substitute(self._dot.operands[0], point))
+                patch.append(value.broadcast(lanes_in(channel)))
+            entered = _applied([each.entering for each in self._transforms], patch)
+            spill([[value] for value in entered], code.address(to, channel), self._input_stride)
+
+    def _multiply(
+        self,
+        code: Evaluator,
+        batch: Point,
+        panel: Index,
+        tiles: Index,
+        inputs: Pointer,
+        products: Pointer,
+    ) -> None:
+        rows, width, lanes = self._tiling.rows, self._width, self._lanes
+        channels, zero = upper(self._channel.extent), code.function.constant(0, FLOAT32, lanes)
+        first = substitute(
+            self._dot.operands[2], batch | {self._column: panel * width, self._channel: 0}
+        )
+        assert isinstance(first, Read)
+        with code.loop(self._points) as point, code.loop(self._blocks.most, 0, tiles) as tile:
+            weights = code.address(code.pointer(first), point * channels * width)
+            patches = code.address(inputs, point * self._input_stride + tile * rows * channels)
+            # Between them, the tiles ask for the next point's weights.
+            pace = -(-width // self._blocks.most)
+            following = code.address(weights, channels * width + tile * channels * pace)
+            sums = Sums([[zero] * self._tiling.vectors] * rows)
+            with code.loop(channels) as step:
+                left, right = code.address(patches, step), code.address(weights, step * width)
+                for line in range(0, pace, _LINE):
+                    code.address(following, step * pace + line).prefetch(near=False)
+                lefts = [partial(left.__getitem__, row * channels) for row in range(rows)]
+                sums.add(lefts, [(right + n).load(lanes) for n in range(0, width, lanes)])
+            to = code.address(products, point * self._product_stride + tile * rows * width)
+            spill(sums.tile(), to, width)
+
+    def _leave(self, code: Evaluator, corner: Point, panel: Index, products: Pointer) -> None:
+        lanes, width, sizes = self._lanes, self._width, list(self._steps.values())
+        outputs = stack_array(code.function, FLOAT32, math.prod(sizes) * width)
+        with code.loop(self._tiling.vectors) as vector:
+            start = code.address(products, vector * lanes)
+            patch = [(start + n * self._product_stride).load(lanes) for n in range(self._points)]
+            left = _applied([each.leaving for each in self._transforms], patch)
+            spill([[value] for value in left], code.address(outputs, vector * lanes), width)
+        with ExitStack() as loops:
+            within = {
+                row: loops.enter_context(
+                    code.loop(size, 0, minimum(row.extent - corner[row], size))
+                )
+                for row, size in self._steps.items()
+            }
+            point = corner | {row: corner[row] + step for row, step in within.items()}
+            start = flatten(list(within.values()), sizes) * width - panel * width
+            vectors = self._tiling.vectors
+            for column in code.sweep(
+                self._column.extent, lanes, panel * vectors, (panel + 1) * vectors
+            ):
+                total = self._exact(code, code.address(outputs, start + column), point, column)
+                point |= {self._column: column}
+                code.finish(self._nest.destination, self._nest.body, self._dot, total, point)
+
+    def _exact(self, code: Evaluator, output: Pointer, point: Point, column: Index) -> Value:
+        """The transforms spread NaN and infinity over a patch, so such sums are taken directly."""
+        lanes = lanes_in(column)
+        with code.function.when((~(abs(output.load(lanes)) < math.inf)).any()):
+            # A fresh index keeps the sum inside the branch.
+            vector = code.bind(
+                code.value((column - lane(lanes)) // self._lanes), upper(self._column.extent) + 1
+            )
+            here = vector * self._lanes + column % self._lanes
+            direct = Reduce(FLOAT32, DOT, self._dot.axes, *self._dot.operands[:2])
+            output.store(code.value(substitute(direct, point | {self._column: here})))
+        return output.load(lanes)
