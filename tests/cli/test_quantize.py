@@ -92,3 +92,9 @@ def test_mistakes_are_named_and_write_nothing(shell, rows, cat):
         np.savez("bad.npz", *arrays)
         assert message in shell.refusal(*EXPORT, *INT8, "bad.npz")
     assert not Path("model.pte").exists()
+
+
+def test_int4_takes_samples_too(shell, rows):
+    np.savez("batch.npz", *rows)
+    printed = shell(*EXPORT, "--quantize", "int4", "--calibration", "batch.npz")
+    assert "Rounding weights: step 1 of 2" in printed and "2 layers in int4" in printed

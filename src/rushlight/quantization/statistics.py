@@ -38,10 +38,10 @@ def round_with_feedback(
     walk, state = _Walk(module, stops), [tensor for _, tensor in state_of(program).values()]
     runs: dict[str, Values] = {}
     rows = 0
-    for what, inputs in checked_samples(program, samples, progress, label):
+    for what, given in checked_samples(program, samples, progress, label):
         # A loader may fill the same memory again.
-        inputs = [each.clone() if torch.is_tensor(each) else each for each in inputs]
-        runs[what] = dict(zip(graphs.placeholders(module.graph), [*state, *inputs], strict=True))
+        copies = [each.clone() if torch.is_tensor(each) else each for each in given]
+        runs[what] = dict(zip(graphs.placeholders(module.graph), [*state, *copies], strict=True))
         rows += walk.advance(what, runs[what], stops[0]).shape[:-1].numel()
         if rows >= _MOST_ROWS or len(runs) == _MOST_SAMPLES:
             break
