@@ -143,6 +143,7 @@ def test_the_models_defaults_are_kept():
         ("gemma3_text", {"use_bidirectional_attention": True}, 16, "bidirectional"),
         ("llama", {"is_causal": False}, 16, "differ from its own"),
         ("lfm2", {"layer_types": ["conv"], "num_key_value_heads": 2}, 16, "conv layers"),
+        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1}, 16, "mixture of experts"),
         ("mamba", {}, 16, "this mamba model"),
         ("bloom", {}, 16, "this bloom model"),
     ],

@@ -32,6 +32,8 @@ def chat(
     data: Sequence[Path],
     **options: Any,
 ) -> None:
+    if sys.stderr.isatty():
+        _note(f"Loading {model}. The first time takes longer, to compile it.")
     session = llm.load(model, threads, tokenizer, list(data) or None)
     conversation = _Conversation(session, system, options)
     if prompt is not None:
@@ -48,6 +50,8 @@ def chat(
                 if not sys.stdin.isatty():
                     raise
                 _note(f"error: {error}")
+            except KeyboardInterrupt:  # It came just before a reply, or just after.
+                _note("")
 
 
 class _Conversation:

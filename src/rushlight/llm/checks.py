@@ -11,6 +11,7 @@ DEFAULT_CONTEXT = 4096
 SHORTEST_CONTEXT = 4
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def chosen_context(config: Any, context: int | None) -> int:
@@ -36,6 +37,8 @@ def _longest_context(config: Any) -> tuple[int | None, str]:
 def check_configuration(config: Any) -> None:
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise ExportError(f"it has {' and '.join(sorted(others))} layers")
+    if any(getattr(config, name, None) for name in _EXPERT_COUNTS):
+        raise ExportError("it is a mixture of experts")
     if getattr(config, "use_bidirectional_attention", False):
         raise ExportError("its attention is bidirectional")
 
