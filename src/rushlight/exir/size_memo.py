@@ -13,7 +13,9 @@ _OPERATIONS = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge")
 
 @contextmanager
 def remembering_size_arithmetic() -> Iterator[None]:
-    operations = {name: _remembering(getattr(SymNode, name)) for name in _OPERATIONS}
+    operations: dict[str, Any] = {
+        name: _remembering(getattr(SymNode, name)) for name in _OPERATIONS
+    }
     with mock.patch.multiple(SymNode, **operations):
         yield
 

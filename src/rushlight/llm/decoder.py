@@ -95,7 +95,7 @@ def _replace_conv1d(model: torch.nn.Module) -> None:
     """GPT-2's layers are linear ones with transposed weights, which no quantizer knows."""
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
-            linear = torch.nn.Linear(*module.weight.shape, device="meta")
+            linear = torch.nn.Linear(module.nx, module.nf, device="meta")
             linear.weight = torch.nn.Parameter(module.weight.detach().T.contiguous())
             linear.bias = module.bias
             model.set_submodule(name, linear)
