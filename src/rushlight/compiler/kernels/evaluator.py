@@ -301,7 +301,9 @@ class Evaluator:
         safe = safe if lower(divisor) > 0 else values.at_least(safe, 1)
         if natural:
             unsigned = unsigned_type(dividend.dtype)
-            return (dividend.astype(unsigned) / safe.astype(unsigned)).astype(dividend.dtype)
+            quotient = (dividend.astype(unsigned) / safe.astype(unsigned)).astype(dividend.dtype)
+            # LLVM would move all that follows from a variable division into the innermost loop.
+            return quotient if isinstance(divisor, int) else quotient.opaque()
         return values.floor_divide(dividend, safe)
 
     def _lookup(self, data: Expr, extent: Index, wraps: bool, problem: int) -> Value:

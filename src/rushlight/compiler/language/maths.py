@@ -109,9 +109,11 @@ def exp_of_nonpositive(x: Value) -> Value:
     """For softmax. Results below 2**-125 are zero, which a sum of at least 1 cannot show."""
     if x.dtype != FLOAT32:
         return exp(x)
-    fraction, power = _split_exponential(x)
-    scale = _power_of_two(power)
-    return where(x < -87.0, 0.0, multiply_add(fraction, scale, scale))
+    # ln(2) in one part is enough, since its error grows only as the result shrinks.
+    shifted = multiply_add(x, 1 / math.log(2), 1.5 * 2**23 + 127)
+    rest = multiply_add(shifted - (1.5 * 2**23 + 127), -math.log(2), x)
+    scale = (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
+    return where(x < -87.0, 0.0, multiply_add(polynomial(rest, _EXPM1) * rest, scale, scale))
 
 
 @costs(24)

@@ -222,6 +222,14 @@ class Value:
             return combine(low, high).fold(combine)
         return combine(low.fold(combine), high.fold(combine))
 
+    def opaque(self) -> "Value":
+        """The same value, but LLVM's loop passes cannot see how it was computed."""
+        builder = self.function.builder
+        frozen = ir.Instruction(builder.block, self.llvm.type, "freeze", [self.llvm])
+        builder.block.instructions.append(frozen)
+        builder.position_at_end(builder.block)
+        return self.like(frozen)
+
     def any(self) -> "Value":
         return self if self.lanes == 1 else intrinsic("vector.reduce.or", self, scalar=True)
 
