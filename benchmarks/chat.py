@@ -114,7 +114,7 @@ def _speeds(workspace: Workspace, peer: LlamaCpp, path: str, weights: int, threa
             speeds.bandwidth = max(speeds.bandwidth, measured)
 
     command = sys.executable, "-m", "rushlight", "chat", path, "--prompt", _PROMPT
-    starts = {
+    starts: dict[str, Callable[[], object]] = {
         OURS: partial(workspace.output_of, *command, "--max-tokens", 1, "--threads", threads),
         PEER: partial(peer.first_token, threads, _PROMPT_TOKENS),
     }

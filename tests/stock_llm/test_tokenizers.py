@@ -111,6 +111,7 @@ def test_a_folder_gives_its_template_stop_tokens_and_sampling(folder, saved):
         ("tokenizer_config.json", b"{'a': 1}", "tokenizer_config.json is not JSON"),
         ("generation_config.json", b"[]", "must hold a JSON object"),
         ("generation_config.json", b'{"do_sample": true, "top_p": 2}', "config.json: top_p"),
+        ("generation_config.json", b'{"eos_token_id": "2"}', "config.json: eos_token_id"),
         ("chat_template.jinja", "é".encode("utf-16"), "jinja is not UTF-8"),
     ],
 )

@@ -56,5 +56,5 @@ def _executorchs(model: Model, files: TokenizerFiles | None) -> Session:
         )
     feeder = conventions.feeder_for(model)
     files.check_fits(feeder.vocabulary)
-    stops = conventions.constants(model, "get_eos_ids", "get_eos_id")
+    stops = [n for n in conventions.constants(model, "get_eos_ids", "get_eos_id") if n >= 0]
     return Session(feeder, files.tokenizer, files.settings(feeder.context, stops))

@@ -8,7 +8,7 @@ from typing import Any
 
 from rushlight.errors import FormatError, InputError
 from rushlight.formats.files import FilePath, map_file, require_path
-from rushlight.llm.sampling import Sampling
+from rushlight.llm.sampling import Sampling, require_count
 from rushlight.llm.settings import Settings
 from rushlight.llm.tokenizer import JsonTokenizer, Tokenizer
 from rushlight.llm.tokenizer_models import SentencePieceTokenizer, TiktokenTokenizer
@@ -71,12 +71,14 @@ class TokenizerFiles:
         listed = generation.get("eos_token_id")
         ends = [*(listed if isinstance(listed, list) else [listed]), *stop_tokens]
         ends.append(self._special.get(named.get("eos_token", "")))
-        stops = {token for token in ends if type(token) is int} or self._special.values()
+        stops = [token for token in ends if token is not None] or self._special.values()
         try:
+            for token in stops:
+                require_count("eos_token_id", token)
             sampling = default_sampling(generation)
         except InputError as error:
             raise FormatError(f"{self.path.with_name('generation_config.json')}: {error}") from None
-        return Settings(context, sorted(stops), self._template(), named, sampling)
+        return Settings(context, sorted(set(stops)), self._template(), named, sampling)
 
     def _template(self) -> str | None:
         match self._text("chat_template.jinja") or self._config.get("chat_template"):
