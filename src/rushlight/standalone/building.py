@@ -1,5 +1,6 @@
 """The steps of a build: compile, pack the weights here, add the interface, and package."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -127,18 +128,9 @@ def _require_buildable(model: str, artifact: Artifact, layout: Layout, platform:
 
 def _loaded_bytes(code: bytes) -> int:
     """The sections that a device holds, without the symbols and relocations."""
-    kept = (
-        b".text",
-        b".rodata",
-        b".srodata",
-        b"__text",
-        b"__const",
-        b"__literal",
-        b"CODE",
-        b"DATA",
-    )
+    kept = rb"\.text|\.s?rodata|__text|__const|__literal|CODE|DATA"
     sections = llvm.ObjectFileRef.from_data(code).sections()
-    return sum(each.size() for each in sections if (each.name() or b"").startswith(kept))
+    return sum(each.size() for each in sections if re.match(kept, each.name() or b""))
 
 
 def _write(folder: Path, files: Files) -> list[Path]:

@@ -111,7 +111,7 @@ class Functions:
         instance = self.ready(function)
         clear(instance.memory + self.layout.first_state, self.layout.state_bytes)
         for number, (state, offset) in enumerate(self.layout.states):
-            if state.initial in initial:
+            if state.initial and state.initial in initial:
                 contents = self.data.pointer(function, f"state_{number}", initial[state.initial])
                 copy(instance.memory + offset, contents, state.size)
         function.finish()
@@ -150,8 +150,8 @@ class Functions:
         for argument, _, _, shape in passed:
             if argument.is_output and shape is not None:
                 sizes = zip(argument.port.shape, argument.port.size_slots, strict=True)
-                for axis, (size, slot) in enumerate(sizes):
-                    Pointer.at(shape, INT64)[axis] = size if slot is None else context[slot]
+                for axis, (size, held) in enumerate(sizes):
+                    Pointer.at(shape, INT64)[axis] = size if held is None else context[held]
         function.finish()
 
     def _check(self, instance: Instance, passed: "_Passed") -> None:
