@@ -40,11 +40,12 @@ def test_each_program_and_target_compiles_once(programs, compiles):
     assert len(compiles) == 2 + (forced.target != rushlight.load(programs[0]).target)
 
 
-def test_a_warm_load_imports_no_pass(programs, folder, tmp_path):
+def test_a_warm_load_imports_neither_a_pass_nor_llvm(programs, folder, tmp_path):
     (tmp_path / "model.pte").write_bytes(programs[0])
     code = "import rushlight, sys; rushlight.load('model.pte'); print(*sys.modules)"
     runs = [subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) for _ in range(2)]
     assert [b"rushlight.compiler.passes" in run for run in runs] == [True, False]
+    assert [b"llvmlite.binding" in run for run in runs] == [True, sys.platform != "linux"]
     assert not any(b"ml_dtypes" in run for run in runs)
 
 

@@ -236,3 +236,26 @@ def test_a_branch_that_is_not_taken_cannot_fail():
     assert model(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(ExecutionError, match="index 7 is out of range"):
         model(-torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x,
+        lambda x: x.requires_grad_(),
+        lambda x: x.T.contiguous().T,
+        lambda x: nn.Parameter(x),
+        lambda x: torch._neg_view(-x),
+    ],
+)
+def test_any_form_of_a_tensor_gives_a_tensor(doubler, form):
+    x = torch.arange(12.0).reshape(3, 4)
+    result = doubler(form(x.clone()))
+    assert type(result) is torch.Tensor and torch.equal(result, 2 * x)
+    with pytest.raises(rushlight.Error, match="must be float32"):
+        doubler(form(x.double()))
+
+
+@pytest.fixture(scope="module")
+def doubler():
+    return rushlight.load(exported(lambda x: 2 * x, torch.ones(3, 4)))

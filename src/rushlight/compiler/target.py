@@ -1,12 +1,9 @@
 """What the compiler knows about a processor."""
 
-import ctypes
-import sys
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from rushlight.compiler.dtypes import INT32, INT64, DType
+from rushlight.compiler.host import host_features, host_triple
 from rushlight.errors import InputError
 
 
@@ -71,7 +68,7 @@ def _architecture(triple: str) -> str:
 
 
 def _triple(architecture: str) -> str:
-    host = llvm.get_process_triple()
+    host = host_triple()
     return host if _architecture(host) == architecture else f"{architecture}-unknown-linux-gnu"
 
 
@@ -129,7 +126,7 @@ _NEON = Target(
 )
 _BASELINE = Target(
     name="baseline",
-    triple=llvm.get_process_triple(),
+    triple=host_triple(),
     cpu="",
     features=(),
     lanes=4,
@@ -156,20 +153,10 @@ TARGETS = {
 }
 
 
-def _host_features(architecture: str) -> dict[str, bool]:
-    if architecture == "x86_64":
-        return llvm.get_host_cpu_features()
-    if (architecture, sys.platform) == ("aarch64", "linux"):
-        # AT_HWCAP and AT_HWCAP2, which LLVM does not report in full.
-        first, second = map(ctypes.CDLL(None).getauxval, (16, 26))
-        return {"dotprod": bool(first >> 20 & 1), "i8mm": bool(second >> 13 & 1)}
-    return {"dotprod": sys.platform == "darwin"}  # every Arm Mac has it
-
-
 def host_targets() -> list[Target]:
     """The targets that this processor can run, fastest first."""
-    architecture = _architecture(llvm.get_process_triple())
-    reported = _host_features(architecture)
+    architecture = _architecture(host_triple())
+    reported = host_features(architecture)
     return [
         target
         for target in TARGETS.values()

@@ -81,6 +81,7 @@ def numpy_dtype(member: ScalarType) -> np.dtype:
     return dtype_named(_NAMES[_STORED_AS.get(member, member)])
 
 
+@cache
 def dtype_named(name: str) -> np.dtype:
     """The type that NumPy or torch prints as `name`."""
     name = name.removeprefix("torch.")

@@ -74,7 +74,7 @@ def as_array(port: Port, value: Any) -> np.ndarray:
         array = _from_number(port, value, dtype)
     else:
         raise InputError(f"input {port.name!r} must be a tensor, not {type(value).__name__}")
-    if array.dtype.name != dtype.name:
+    if array.dtype is not dtype and array.dtype.name != dtype.name:  # names are slow to get
         raise InputError(f"input {port.name!r} must be {dtype}, but is {array.dtype.name}")
     sizes = zip(array.shape, port.shape, port.size_slots, strict=False)
     if array.ndim != len(port.shape) or any(a != b for a, b, slot in sizes if slot is None):
@@ -107,10 +107,23 @@ def any_from_torch(values: Sequence[Any]) -> bool:
     return torch is not None and any(isinstance(value, torch.Tensor) for value in values)
 
 
+def plain_tensors(values: Sequence[Any]) -> list[np.ndarray] | None:
+    """The values as arrays, if all are ordinary torch tensors of types that NumPy has."""
+    tensor, arrays = getattr(sys.modules.get("torch"), "Tensor", None), []
+    for value in values:
+        if type(value) is not tensor or not value.is_cpu:
+            return None
+        try:
+            arrays.append((value.detach() if value.requires_grad else value).numpy())
+        except (TypeError, RuntimeError):
+            return None
+    return arrays
+
+
 def to_torch(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     torch = sys.modules["torch"]
-    if value.dtype.name == "bfloat16":
+    if value.dtype.kind == "V" and value.dtype.name == "bfloat16":
         return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(value)

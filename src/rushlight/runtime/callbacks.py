@@ -83,9 +83,12 @@ def resolve(callback: Callback, payload: bytes | None) -> Callable[..., Any]:
         raise ExecutionError(f"{callback.origin} failed to load: {error}") from error
 
 
-def current_shape(port: Port, context: np.ndarray) -> tuple[int, ...]:
-    pairs = zip(port.shape, port.size_slots, strict=True)
-    return tuple(size if slot is None else int(context[slot]) for size, slot in pairs)
+def current_shape(port: Port, context: np.ndarray | memoryview) -> tuple[int, ...]:
+    shape = list(port.shape)
+    for axis, slot in enumerate(port.size_slots):
+        if slot is not None:
+            shape[axis] = int(context[slot])
+    return tuple(shape)
 
 
 class Dispatcher:

@@ -14,7 +14,14 @@ from rushlight.compiler.support import BRIDGE, MISMATCH
 from rushlight.errors import Error, ExecutionError, InputError
 from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
-from rushlight.runtime.arguments import Parameters, any_from_torch, as_array, check_fixed, to_torch
+from rushlight.runtime.arguments import (
+    Parameters,
+    any_from_torch,
+    as_array,
+    check_fixed,
+    plain_tensors,
+    to_torch,
+)
 from rushlight.runtime.callbacks import Dispatcher, current_shape, resolve
 from rushlight.runtime.executable import REENTERED, Executable, failure
 from rushlight.runtime.native import address_of, allocate
@@ -56,6 +63,7 @@ class Method:
         self.multiply_adds, self.weight_bytes = entry.multiply_adds, entry.weight_bytes
         self.kernels, self.trace = entry.kernels, entry.trace
         self._context = context = executable.new_context(entry)
+        self._words = memoryview(context)  # which gives Python's integers, and sooner
         self.state = {(s.memory_id, s.offset): state.storage(name, s) for s in entry.states}
         """The live bytes of each state, by its memory id and offset in the file's plan."""
         for each, storage in zip(entry.states, self.state.values(), strict=True):
@@ -76,10 +84,20 @@ class Method:
         self._native = _bridge(executable.library.address(entry.symbol), context, arrays + computed)
         self._parameters = Parameters(signature, name)
         self._direct = self._parameters.are_arrays and not signature.mutations
+        self._has_numpy_types = all(dtype_named(p.dtype or "").isbuiltin == 1 for p in arrays)
         self._tree, self._hidden = result_tree(signature, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        results = self._run(args) if self._direct and not kwargs else None
+        return self.call(args, kwargs)
+
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        results = None
+        if self._direct and not kwargs:
+            if not args or type(args[0]) is np.ndarray:
+                results = self._run(args)
+            elif self._has_numpy_types and (arrays := plain_tensors(args)):
+                results = self._run(arrays)
+                results = results and list(map(to_torch, results))
         if results is None:
             results = self.execute(self.flatten(args, kwargs))
         return results[self._hidden] if self._tree is LEAF else self.structure(results)
@@ -127,7 +145,9 @@ class Method:
         executable = self._executable
         if POOL.size < executable.threads:  # after a fork
             POOL.grow(executable.threads)
-        results = [make() for make in self._blanks]
+        results = []
+        for make in self._blanks:  # quicker than a comprehension, before Python 3.12
+            results.append(make())
         with executable.turn:
             if executable.is_running:
                 raise ExecutionError(REENTERED)
@@ -149,8 +169,7 @@ class Method:
             if port.scalar:
                 result = result.item()
             elif any(port.size_slots):
-                shape = current_shape(port, self._context)
-                result = result.reshape(-1)[: math.prod(shape)].reshape(shape).copy()
+                result = np.ndarray(current_shape(port, self._words), result.dtype, result).copy()
             results.append(result)
         return results
 

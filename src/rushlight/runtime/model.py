@@ -31,7 +31,7 @@ class Model:
         self.threads, self.target = program.threads, program.target.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.methods["forward"].__call__(*args, **kwargs)
+        return self.methods["forward"].call(args, kwargs)
 
     def reset(self) -> None:
         """Put all state back to its initial values."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32, INT32, INT64
 from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.dot import dot, opening
+from rushlight.compiler.language.dot import _reinterpreted, dot, opening
 from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Dot, Target
 
@@ -37,11 +37,10 @@ def _finish_with(function: Function, sums: list[Variable]) -> None:
 
 def _multiply_integers(function: Function, form: Dot) -> None:
     (rounds,), lanes = function.parameters, function.target.lanes
-    seed, cell = rounds.astype(INT32), stack_array(function, INT32, lanes)
+    seed = rounds.astype(INT32)
 
     def operand(bits: Value, dtype: str) -> Value:
-        cell.cast(bits.dtype).store(bits)
-        return cell.cast(np.dtype(dtype)).load(lanes // form.rows * form.depth)
+        return _reinterpreted(bits, np.dtype(dtype)).pick(range(lanes // form.rows * form.depth))
 
     right = operand(seed.broadcast(lanes), form.right)
     chains = range(_chains(function.target))
