@@ -18,7 +18,18 @@ from benchmarks.workspace import TOLERANCES, Workspace
 @click.command()
 @click.argument(
     "task",
-    type=click.Choice(["race", "cross", "startup", "training", "chat", "standalone", "prepare"]),
+    type=click.Choice(
+        [
+            "race",
+            "cross",
+            "startup",
+            "training",
+            "chat",
+            "standalone",
+            "microcontrollers",
+            "prepare",
+        ]
+    ),
     default="race",
 )
 @click.option("-m", "--model", "models", type=click.Choice(list(MODELS)), multiple=True)
@@ -59,12 +70,17 @@ def main(
     training A training step of a small CNN, against eager PyTorch.
     chat     A language model in int4, against llama.cpp. It needs CMake and a C++ compiler.
     standalone  Built libraries: C against Python, and Node against onnxruntime-web.
+    microcontrollers  Code, RAM and executed instructions on QEMU's boards.
     prepare  Only export the files that a race needs.
 
     Repeat -m, -e and -t to choose others. An answer that is not eager PyTorch's fails the run.
     """
     if task == "training":
         return training.main()
+    if task == "microcontrollers":
+        from benchmarks import microcontrollers  # it imports PyTorch
+
+        return microcontrollers.main()
     workspace = Workspace(work, Path(context.with_resource(TemporaryDirectory())), precision)
     if task == "chat":
         report = chat.run(workspace, threads or [1, 2], export)

@@ -26,7 +26,7 @@ class Guarded:
         self._at_end, self._maps = at_end, []
         file = ProgramFile(program, "guarded")
         with (
-            patch.object(entries, "plan_arena", self._plan_arena),
+            patch.object(entries, "Arena", self._plan_arena),
             patch.object(pipeline, "plan_weights", self._plan_weights),
         ):
             artifact = pipeline.compile_program(file, target)
@@ -54,15 +54,16 @@ class Guarded:
         copy[...] = array
         return copy
 
-    def _plan_weights(self, methods):
+    def _plan_weights(self, methods, alignment):
         for buffer in {each for method in methods for each in memory.weights_of(method)}:
             buffer.slot, buffer.offset = Slot.WEIGHTS, address_of(self._allocate(buffer.size))
         return 0
 
-    def _plan_arena(self, method):
-        for buffer in memory.lifetimes(method)[0]:
+    def _plan_arena(self, method, chooser):
+        arena = memory.Arena(method, chooser)
+        for buffer in arena.first:
             buffer.offset = address_of(self._allocate(buffer.size))
-        return 0
+        return arena
 
     def _context(self, entry):
         context = np.zeros(entry.slots, np.int64)  # so offsets are addresses

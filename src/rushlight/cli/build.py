@@ -29,6 +29,7 @@ def build(
         ("activations", report.instance_bytes - report.state_bytes),
         ("state", report.state_bytes),
         ("inputs and outputs", report.argument_bytes),
+        ("stack", report.stack_bytes),
     ]
     for title, parts in (("Flash", flash), ("RAM", ram)):
         total = size_text(sum(size for _, size in parts))

@@ -1,6 +1,7 @@
 """The commands' arguments and help. Each imports its work only when it runs, to start quickly."""
 
 import io
+import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -282,6 +283,24 @@ def compare(**options: Any) -> None:
     compare(**options)
 
 
+def _bytes(text: str) -> int:
+    """A bare K or M is binary, as in a linker script."""
+    units = {
+        "": 1,
+        "b": 1,
+        "kb": 10**3,
+        "mb": 10**6,
+        "k": 2**10,
+        "m": 2**20,
+        "kib": 2**10,
+        "mib": 2**20,
+    }
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not match or match[2] not in units:
+        raise ValueError(f"{text!r} is not a size, such as 65536, 64kB or 64KiB.")
+    return int(float(match[1]) * units[match[2]])
+
+
 def _list_targets(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:
     if wanted:
         from rushlight.cli.build import list_targets
@@ -296,6 +315,9 @@ def _list_targets(context: click.Context, parameter: click.Parameter, wanted: bo
 @click.option("-o", "--output", type=_PATH, required=True, help="The folder to write to.")
 @click.option("--cpu", metavar="LEVEL", help="The instructions to use: see --list-targets.")
 @click.option("--name", metavar="NAME", help="Starts every name.  [default: the file's stem]")
+@click.option(
+    "--ram", metavar="N", type=_bytes, help="Trade speed to fit N bytes, such as 64kB or 256KiB."
+)
 @click.option(
     "--list-targets",
     is_flag=True,

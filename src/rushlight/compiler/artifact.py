@@ -140,6 +140,8 @@ class Entry(NamedTuple):
     """How much of the packed weights it reads."""
     kernels: tuple[str, ...]
     """The name of each kernel that it runs, in order."""
+    fullest: str = ""
+    """The layer that needs the most of the arena."""
     trace: Trace | None = None
 
 
@@ -152,3 +154,5 @@ class Artifact(NamedTuple):
     """What `prepare` reads, by the slot for its address."""
     weight_bytes: int
     properties: dict[str, Any]
+    stack_bytes: int = 0
+    """The most that a method takes. It is worked out for bare metal only."""

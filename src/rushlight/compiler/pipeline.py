@@ -8,9 +8,11 @@ from rushlight.compiler.emit.bridge import add_bridge
 from rushlight.compiler.emit.entries import Emitter
 from rushlight.compiler.emit.objects import new_module, object_code
 from rushlight.compiler.emit.pool import add_pool
+from rushlight.compiler.emit.stack import stack_bytes
 from rushlight.compiler.ir.graph import Method, Stored
 from rushlight.compiler.lifting.lifter import lift
 from rushlight.compiler.passes.attention import recognise_attention
+from rushlight.compiler.passes.budget import fit
 from rushlight.compiler.passes.canonicalise import canonicalise
 from rushlight.compiler.passes.constants import find_constants, fold_constants
 from rushlight.compiler.passes.fusion import fuse_epilogues, inline_pointwise
@@ -89,7 +91,7 @@ def compile_program(
     A `traced` method records when each of its kernels ends.
     """
     graphs = _optimise(file, target, skip, show)
-    weight_bytes = plan_weights(graphs.methods)
+    weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target, traced)
     entries = _entries(emitter, graphs.methods, "")
     preparation = emitter.entry(graphs.prepare, "prepare")
@@ -100,15 +102,19 @@ def compile_program(
 
 
 def compile_for_device(
-    file: ProgramFile, target: Target, host: Target, prefix: str
+    file: ProgramFile, target: Target, host: Target, prefix: str, arena_limit: int | None = None
 ) -> tuple[Artifact, Artifact]:
     """The methods for `target`, and an artifact whose `prepare` packs their weights on `host`.
 
     The methods' symbols start with `prefix`, and stay inside the library that they are linked in.
+    They trade speed for memory as far as needed, or possible, to keep within `arena_limit`.
     """
     graphs = _optimise(file, target, (), None)
-    weight_bytes = plan_weights(graphs.methods)
+    weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target)
+    if arena_limit is not None:
+        for method in graphs.methods:
+            fit(method, emitter.chooser, arena_limit)
     entries = _entries(emitter, graphs.methods, prefix)
     for entry in entries.values():
         emitter.module.get_global(entry.symbol).linkage = "hidden"
@@ -125,7 +131,8 @@ def compile_for_device(
         file.metadata.properties,
     )
     objects = (object_code(emitter.module, target),)
-    return packing._replace(objects=objects, methods=entries), packing
+    stack = stack_bytes(emitter.module, target) if target.bare_metal else 0
+    return packing._replace(objects=objects, methods=entries, stack_bytes=stack), packing
 
 
 def _optimise(

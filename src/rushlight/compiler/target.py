@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rushlight.compiler.artifact import ALIGNMENT
 from rushlight.compiler.dtypes import INT32, INT64, DType
 from rushlight.compiler.host import host_features, host_triple
 from rushlight.errors import InputError
@@ -16,6 +17,10 @@ class Dot(NamedTuple):
     left: str
     right: str
     accumulates: bool = True
+    scalar_sums: int = 0
+    """If each sum takes a general register, how many of them a tile may have."""
+    by_words: bool = False
+    """It reads four weights as a word, and widens the even bytes and then the odd ones."""
     rows: int = 1
     """Rows of the left operand that one instruction takes."""
     widening: str | None = None
@@ -37,6 +42,8 @@ class Target(NamedTuple):
     """The cache that each core has to itself, on the smaller processors of the kind."""
     dots: tuple[Dot, ...]
     """Best first. The last takes one row."""
+    tuning: tuple[str, ...] = ()
+    """Switches for LLVM, each with its sign, that ask nothing more of the processor."""
     threaded: bool = True
     """Whether kernels may be handed to a pool. If not, entries call them directly."""
     abi: str = ""
@@ -57,6 +64,15 @@ class Target(NamedTuple):
     def word(self) -> DType:
         """The type of addresses, and of the indices that fit it."""
         return INT64 if "64" in self.architecture else INT32
+
+    @property
+    def alignment(self) -> int:
+        """Of buffers: a line of the cache, or where memory is scarce, the widest element."""
+        return 8 if self.bare_metal else ALIGNMENT
+
+    @property
+    def is_cortex_m(self) -> bool:
+        return self.architecture.startswith("thumb")
 
     @property
     def bare_metal(self) -> bool:

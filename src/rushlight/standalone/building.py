@@ -2,6 +2,8 @@
 
 import re
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,9 @@ import numpy as np
 
 from rushlight.compiler.artifact import Artifact
 from rushlight.compiler.emit.objects import object_code
+from rushlight.compiler.emit.stack import stack_bytes
 from rushlight.compiler.pipeline import compile_for_device
+from rushlight.compiler.target import Target
 from rushlight.errors import FileError, InputError, UnsupportedError
 from rushlight.formats.files import FilePath, require_path, write_together
 from rushlight.runtime.executable import Executable
@@ -42,6 +46,27 @@ class Report(NamedTuple):
     state_bytes: int
     argument_bytes: int
     """The inputs and results of the method that has the most, which the caller holds."""
+    stack_bytes: int
+    """The most that a call takes, on a microcontroller. Elsewhere it is 0."""
+    ram_bytes: int
+    """The instance, the arguments and the stack together."""
+
+
+class _Compiled(NamedTuple):
+    artifact: Artifact
+    functions: Functions
+    weight_bytes: int
+    initial_bytes: int
+    stack_bytes: int
+
+    @property
+    def argument_bytes(self) -> int:
+        calls = self.functions.interface.calls
+        return max(sum(each.bytes for each in call.tensors) for call in calls)
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.functions.layout.bytes + self.argument_bytes + self.stack_bytes
 
 
 def build(
@@ -52,8 +77,12 @@ def build(
     cpu: str | None = None,
     name: str | None = None,
     data: DataSources = None,
+    ram: int | None = None,
 ) -> Report:
-    """Write a library for one of `PLATFORMS` into a folder. `name` defaults to the file's stem."""
+    """Write a library for one of `PLATFORMS` into a folder. `name` defaults to the file's stem.
+
+    `ram` limits the bytes of the instance, the inputs and results, and the stack, all together.
+    """
     require_path(model, "the model")
     require_path(folder, "the folder")
     platform, kernels = choose(target, cpu)
@@ -62,7 +91,47 @@ def build(
     name = name or library_name(Path(model).stem)
     require_extra()
     program = Program(model, data)
-    artifact, packing = compile_for_device(program.file, kernels, program.target, f"{name}.")
+    compiled = _within(ram, program.name, partial(_compile, program, name, platform, kernels))
+    artifact, functions = compiled.artifact, compiled.functions
+    interface, layout = functions.interface, functions.layout
+    code = [*artifact.objects, object_code(functions.module, platform.least)]
+    with tempfile.TemporaryDirectory(prefix="rushlight-") as scratch:
+        objects = []
+        for number, contents in enumerate([*code, functions.data.object_code(platform.least)]):
+            objects.append(Path(scratch, f"{name}_{number}.o"))
+            objects[-1].write_bytes(contents)
+        library = Library(
+            interface,
+            layout,
+            platform,
+            kernels,
+            objects,
+            compiled.weight_bytes,
+            artifact.properties,
+        )
+        files = _write(Path(folder), platform.package(library))
+    constant_bytes = compiled.weight_bytes + compiled.initial_bytes
+    return Report(
+        name=name,
+        target=platform.name,
+        cpu=kernels.name,
+        files=files,
+        code_bytes=sum(map(_loaded_bytes, code)) + functions.data.size - constant_bytes,
+        weight_bytes=constant_bytes,
+        instance_bytes=layout.bytes,
+        state_bytes=layout.state_bytes,
+        argument_bytes=compiled.argument_bytes,
+        stack_bytes=compiled.stack_bytes,
+        ram_bytes=compiled.ram_bytes,
+    )
+
+
+def _compile(
+    program: Program, name: str, platform: Platform, kernels: Target, arena_limit: int | None
+) -> _Compiled:
+    artifact, packing = compile_for_device(
+        program.file, kernels, program.target, f"{name}.", arena_limit
+    )
     interface = describe(name, artifact)
     layout = Layout(interface)
     _require_buildable(program.name, artifact, layout, platform)
@@ -77,28 +146,29 @@ def build(
     if kernels.threaded:
         add_threads(functions)
     functions.add_all(kernels, weights.data, initial)
-    code = [*artifact.objects, object_code(functions.module, platform.least)]
-    with tempfile.TemporaryDirectory(prefix="rushlight-") as scratch:
-        objects = []
-        for number, contents in enumerate([*code, functions.data.object_code(platform.least)]):
-            objects.append(Path(scratch, f"{name}_{number}.o"))
-            objects[-1].write_bytes(contents)
-        library = Library(
-            interface, layout, platform, kernels, objects, len(weights), artifact.properties
-        )
-        files = _write(Path(folder), platform.package(library))
-    constant_bytes = len(weights) + sum(map(len, initial.values()))
-    return Report(
-        name=name,
-        target=platform.name,
-        cpu=kernels.name,
-        files=files,
-        code_bytes=sum(map(_loaded_bytes, code)) + functions.data.size - constant_bytes,
-        weight_bytes=constant_bytes,
-        instance_bytes=layout.bytes,
-        state_bytes=layout.state_bytes,
-        argument_bytes=max(sum(each.bytes for each in call.tensors) for call in interface.calls),
-    )
+    methods = {entry.symbol: artifact.stack_bytes for entry in artifact.methods.values()}
+    stack = stack_bytes(functions.module, kernels, methods) if kernels.bare_metal else 0
+    return _Compiled(artifact, functions, len(weights), sum(map(len, initial.values())), stack)
+
+
+def _within(
+    ram: int | None, model: str, compile_with: Callable[[int | None], _Compiled]
+) -> _Compiled:
+    """Only the arena shrinks. The rest grows a little as it does, so this takes a few turns."""
+    compiled = least = compile_with(None)
+    while ram is not None and compiled.ram_bytes > ram:
+        limit = compiled.functions.layout.arena_bytes - (compiled.ram_bytes - ram)
+        compiled = compile_with(limit)
+        least = min(least, compiled, key=lambda each: each.ram_bytes)
+        if compiled.functions.layout.arena_bytes > limit and compiled.ram_bytes > ram:
+            entry = max(least.artifact.methods.values(), key=lambda each: each.arena_bytes)
+            peak = f", with their peak at {entry.fullest}" if entry.arena_bytes else ""
+            raise UnsupportedError(
+                f"{model} needs {least.ram_bytes} bytes of RAM, and may have {ram}. Activations "
+                f"take {entry.arena_bytes}{peak}; inputs and results take "
+                f"{least.argument_bytes}, and state {least.functions.layout.state_bytes}"
+            )
+    return compiled
 
 
 def _require_buildable(model: str, artifact: Artifact, layout: Layout, platform: Platform) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rushlight.compiler.target import TARGETS, Dot, Target
 from rushlight.errors import InputError
 from rushlight.standalone.library import Package, Platform
+from rushlight.standalone.microcontrollers import MICROCONTROLLERS
 from rushlight.standalone.native import android_files, linux_files, macos_files, static_files
 from rushlight.standalone.web import web_files
 
@@ -98,6 +99,7 @@ PLATFORMS = {
             _ARM[1:],
         ),
         Platform("wasm32", "Browsers and Node", (_WASM, _RELAXED), _WASM, web_files, 1_000_000_000),
+        *MICROCONTROLLERS,
     )
 }
 
@@ -108,4 +110,6 @@ def choose(platform: str, cpu: str | None) -> tuple[Platform, Target]:
     cpus = {target.name: target for target in PLATFORMS[platform].cpus}
     if cpu is not None and cpu not in cpus:
         raise InputError(f"{platform} has no CPU level {cpu!r}; it has {', '.join(cpus)}")
-    return PLATFORMS[platform], cpus[cpu or next(iter(cpus))]
+    chosen, target = PLATFORMS[platform], cpus[cpu or next(iter(cpus))]
+    # Firmware knows its processor, and all of it follows one calling convention.
+    return chosen._replace(least=target) if target.bare_metal else chosen, target

@@ -32,7 +32,7 @@ from rushlight.compiler.kernels.nest import Lowering
 from rushlight.compiler.language.function import Function
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value
-from rushlight.compiler.passes.memory import aligned, plan_arena, weights_of
+from rushlight.compiler.passes.memory import Arena, aligned, weights_of
 from rushlight.compiler.target import Target
 
 # Instructions, below which handing work to another core costs more than it saves.
@@ -54,15 +54,21 @@ class Emitter:
     def entry(self, method: Method, symbol: str) -> Entry:
         return _EntryWriter(self, method, symbol).write()
 
-    def run(self, caller: Function, group: list[Launch], tasks: Value, work: Value) -> None:
+    def run(
+        self, caller: Function, group: list[Launch], tasks: Value, work: Value, backwards: bool
+    ) -> None:
         """Have an entry run all the tasks of a group."""
         context, code = caller.parameters[0], self._function_for(group)
         table = caller.table([word for each in group for word in each.operands.addresses()])
         if self._dispatch:
             caller.call(self._dispatch, context, caller.address_of(code), table, tasks, work)
+            return
+        scratch, count = caller.word(Pointer.at(context, INT64)[Slot.SCRATCH]), caller.word(tasks)
+        if backwards:
+            with caller.loop(0, count) as done:
+                caller.call(code, context, table, count - done - 1, count - done, scratch)
         else:
-            scratch = caller.word(Pointer.at(context, INT64)[Slot.SCRATCH])
-            caller.call(code, context, table, 0, caller.word(tasks), scratch)
+            caller.call(code, context, table, 0, count, scratch)
 
     def _function_for(self, group: list[Launch]) -> Function:
         """For several kernels, a function that runs the same share of each."""
@@ -143,6 +149,7 @@ class _EntryWriter:
         self._problems: list[Problem] = []
         self._callbacks: list[Callback] = []
         self._kernels: list[Kernel] = []
+        self._arena = Arena(method, emitter.chooser)
         self._status = Variable(self._function.word(0))
         self._rescue: ir.Block | None = None
         self._trace = Trace(method.new_slot(), ()) if emitter.marker else None
@@ -150,7 +157,6 @@ class _EntryWriter:
 
     def write(self) -> Entry:
         method = self._method
-        arena_bytes = plan_arena(method)
         labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._context[Slot.FAILURE] = 0
         self._mark("", "")
@@ -177,11 +183,12 @@ class _EntryWriter:
                 self._function.finish(self._status.get())
                 self._function.place(self._function.label())
         self._function.finish()
+        scratch_bytes = max((each.scratch_bytes for each in self._kernels), default=0)
         return Entry(
             symbol=self._symbol,
             slots=method.slots,
-            arena_bytes=arena_bytes,
-            scratch_bytes=aligned(max((each.scratch_bytes for each in self._kernels), default=0)),
+            arena_bytes=self._arena.size,
+            scratch_bytes=aligned(scratch_bytes, self._emitter.target.alignment),
             problems=tuple(self._problems),
             callbacks=tuple(self._callbacks),
             signature=method.signature,
@@ -191,6 +198,7 @@ class _EntryWriter:
             ),
             weight_bytes=sum(buffer.size for buffer in weights_of(method)),
             kernels=tuple(each.name for each in self._kernels if not each.is_alternative),
+            fullest=self._arena.fullest,
             trace=self._trace,
         )
 
@@ -236,9 +244,10 @@ class _EntryWriter:
     def _launch(self, group: list[Launch]) -> None:
         function, (kernel, operands, tasks) = self._function, group[0]
         self._kernels += [launch.kernel for launch in group]
-        self._emitter.run(function, group, *self._evaluate(_shares(group), kernel.work))
+        shares, work = self._evaluate(_shares(group), kernel.work)
+        self._emitter.run(function, group, shares, work, group[0].result in self._arena.backwards)
         if self._trace:
-            result, runs = next(iter(operands.tensors)), minimum(tasks, 1)
+            result, runs = group[0].result, minimum(tasks, 1)
             with function.when(self._evaluate(runs)[0] > 0):
                 moved = bytes_moved(result), weights_read(operands.tensors)
                 self._mark(kernel.name, result.origin, kernel.multiply_adds, *moved)

@@ -11,6 +11,10 @@ from rushlight.compiler.language.values import Value, at_most, intrinsic, where
 
 # Adding this to a small float32 rounds it, ties to even.
 _ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B40_0000
+_QUIET = 0x40_0000
+"""The bit that every NaN has after arithmetic."""
+_WITH_LRINT = ("x86_64", "aarch64")
 FOUR_BITS, WHOLE_TYPE = "4 bits", "whole type"
 
 
@@ -18,10 +22,36 @@ def _limited(steps: Value, least: Value, greatest: Value) -> Value:
     return at_most(where(steps > least, steps, least), greatest)
 
 
+def _rounded_by_adding(steps: Value, least: Value, greatest: Value) -> Value:
+    """Beside `_ROUNDER`, a float's bits count in whole numbers."""
+    function = steps.function
+    if steps.lanes > 1 and function.target.lanes > 1:
+        limited = (
+            intrinsic("minnum", intrinsic("maxnum", steps, least), greatest)
+            if function.target.is_cortex_m
+            else _limited(steps, least, greatest)
+        )
+        return (limited + _ROUNDER).bitcast(INT32) - _ROUNDER_BITS
+
+    # Small processors compare integers sooner than floats. Bits keep the order of positive floats,
+    # negative ones lie below them all, and NaN's wrap around to join those.
+    def counted(value: Value) -> Value:
+        if value.literal is not None:
+            return function.constant(round(value.literal), INT32)
+        bits = (value + _ROUNDER).bitcast(INT32) + _QUIET
+        return intrinsic("ssub.sat", bits, _ROUNDER_BITS + _QUIET)
+
+    return intrinsic("smin", intrinsic("smax", counted(steps), counted(least)), counted(greatest))
+
+
 @costs(6)
 def narrow(steps: Value, least: Value, greatest: Value, zero: Value, dtype: DType) -> Value:
     """Round to an integer within the limits, and add the zero point. NaN gives the least."""
     lowest, highest = extremes(dtype)
+    target = steps.function.target
+    if dtype.itemsize < 4 and target.architecture not in _WITH_LRINT:
+        whole = _rounded_by_adding(steps, least, greatest)
+        return (whole if zero.literal == 0 else whole + zero).astype(dtype)
     limited = _limited(steps, least, greatest)
     kind = "" if limited.lanes == 1 else f"v{limited.lanes}"
     name = f"llvm.lrint.{kind}i32.{kind}f32"
@@ -32,6 +62,17 @@ def narrow(steps: Value, least: Value, greatest: Value, zero: Value, dtype: DTyp
     return whole.astype(dtype)
 
 
+@costs(6)
+def narrow_number(steps: Value, least: Value, greatest: Value, zero: Value, dtype: DType) -> Value:
+    """`narrow`, for steps that are never NaN. A Cortex-M rounds those in one instruction."""
+    low, high, function = least.literal, greatest.literal, steps.function
+    if not function.target.is_cortex_m or steps.lanes > 1 or low is None or high is None:
+        return narrow(steps, least, greatest, zero, dtype)
+    whole = function.call("llvm.arm.vcvtr.f32", steps, returns=FLOAT32).bitcast(INT32)
+    limited = intrinsic("smin", intrinsic("smax", whole, round(low)), round(high))
+    return (limited if zero.literal == 0 else limited + zero).astype(dtype)
+
+
 @costs(4)
 def round_within(steps: Value, least: Value, greatest: Value) -> Value:
     """`narrow` and then `centre`, without leaving float32."""
@@ -40,8 +81,12 @@ def round_within(steps: Value, least: Value, greatest: Value) -> Value:
 
 @costs(3)
 def centre(stored: Value, zero: Value, width: str) -> Value:
+    return centre_whole(stored, zero).astype(FLOAT32)
+
+
+def centre_whole(stored: Value, zero: Value) -> Value:
     wide = stored.astype(INT32)
-    return (wide if zero.literal == 0 else wide - zero).astype(FLOAT32)
+    return wide if zero.literal == 0 else wide - zero
 
 
 def _nibble(byte: Value, shift: Value) -> Value:

@@ -40,6 +40,10 @@ class Launch(NamedTuple):
     operands: Lowering
     tasks: Index
 
+    @property
+    def result(self) -> Tensor:
+        return next(iter(self.operands.tensors))
+
     def may_join(self, leader: "Launch") -> bool:
         """Whether this only fills another part of the leader's buffer, as with a margin."""
         (result, *operands), (led, *_) = self.operands.tensors, leader.operands.tensors
@@ -59,8 +63,9 @@ class Chooser:
     """Keeps one kernel for each distinct computation."""
 
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
         self._kernels: dict[Nest | RowCall, list[Choice]] = {}
+        self._known: dict[Step, list[Launch]] = {}
 
     def schedule(self, method: Method) -> list[list[Launch] | Effect]:
         """The effects, and between them groups of launches that threads share out together.
@@ -69,15 +74,20 @@ class Chooser:
         """
         planned: list[list[Launch] | Effect] = []
         for step in method.steps:
-            for launch in self._launches(step):
+            for launch in self.launches(step):
                 group = planned[-1] if planned else None
-                if self._target.threaded and isinstance(group, list) and launch.may_join(group[0]):
+                if self.target.threaded and isinstance(group, list) and launch.may_join(group[0]):
                     group.append(launch)
                 else:
                     planned.append([launch])
             if isinstance(step, Effect):
                 planned.append(step)
         return planned
+
+    def launches(self, step: Step) -> list[Launch]:
+        if step not in self._known:
+            self._known[step] = self._launches(step)
+        return self._known[step]
 
     def _launches(self, step: Step) -> list[Launch]:
         if isinstance(step, Store):
@@ -115,11 +125,11 @@ class Chooser:
             return [(Rows(computation), 1)]
         if not computation.tilings:
             plain = Window if Window.suits(computation) else Loops
-            return [(plain(computation, self._target), 1)]
+            return [(plain(computation, self.target), 1)]
         if computation.tilings[0].windows:
-            return [(Winograd(computation, self._target), 1)]
+            return [(Winograd(computation, self.target), 1)]
         if computation.tilings[0].sparse:
-            return [(SparseProduct(computation, self._target), 1)]
+            return [(SparseProduct(computation, self.target), 1)]
         tiled, by_rows = self._products(computation)
         many = clamp(tiled.height - tiled.few_rows, 0, 1) if tiled.few_rows else 1
         if many == 1:
@@ -131,6 +141,6 @@ class Chooser:
     def _products(self, nest: Nest) -> tuple[Kernel, Callable[[], Kernel]]:
         """The kernel for many rows, and what makes the one for a few."""
         if len(nest.tilings) > 1:
-            return TiledAttention(nest, self._target), partial(DirectAttention, nest, self._target)
+            return TiledAttention(nest, self.target), partial(DirectAttention, nest, self.target)
         kind = IntegerProduct if nest.tilings[0].dot else Product
-        return kind(nest, self._target), partial(kind, nest, self._target, few_rows=True)
+        return kind(nest, self.target), partial(kind, nest, self.target, few_rows=True)

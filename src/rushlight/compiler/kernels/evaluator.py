@@ -136,12 +136,15 @@ class Evaluator:
     def tasks(self, extents: Sequence[Index], begin: Value, end: Value) -> Iterator[list[Index]]:
         """A loop over a range of the row-major positions within `extents`."""
         with self.function.loop(begin, end) as position:
-            indices = []
-            for extent in reversed(extents[1:]):
+            indices: list[Index] = []
+            for axis, extent in reversed(list(enumerate(extents))):
+                if all(each == 1 for each in extents[:axis]):
+                    indices += [self.bind(position, extent), *[0] * axis]
+                    break
                 outer = self._quotient(position, extent, natural=True)
                 indices.append(self.bind(position - outer * self.word(extent), extent))
                 position = outer
-            yield [self.bind(position, extent) for extent in extents[:1]] + indices[::-1]
+            yield indices[::-1]
 
     def sweep(
         self,

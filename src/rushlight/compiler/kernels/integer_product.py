@@ -4,10 +4,8 @@ A task first copies its few rows into scratch, flat and in the type that the dot
 takes. That costs little beside the products, and frees them from layout, padding and zero points.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-
-import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32, INT32
 from rushlight.compiler.ir.index import Index, ceil_divide, flatten, product, unflatten
@@ -17,12 +15,21 @@ from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
 from rushlight.compiler.kernels.nest import Nest, Read
 from rushlight.compiler.kernels.product import Product
 from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill
-from rushlight.compiler.language.dot import by_row, dot, left_operand, opening
+from rushlight.compiler.language.dot import (
+    by_row,
+    dot,
+    left_operand,
+    nibbles,
+    opening,
+    right_operand,
+)
 from rushlight.compiler.language.memory import Pointer, stack_array
 from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Target
 
-_LINE = 64
+_UNROLLED_DOTS = 80
+"""In one turn of the loop, where its own instructions take as long as any others."""
+_SHORTEST_COPY = 4
 
 
 class IntegerProduct(Product):
@@ -30,12 +37,22 @@ class IntegerProduct(Product):
         super().__init__(nest, target, few_rows)
         assert self._tiling.dot is not None
         self._form = self._tiling.dot
+        self._columns_at_once = 1 if self._form.scalar_sums else self._lanes // self._form.rows
         self._stride = self._form.depth << self._tiling.nibbles
         self._staged = self._dot.operands[0].dtype
+        line = max(target.alignment, self._stride)
         # The padding is multiplied by zero weights, so its contents do not matter.
-        self._row_length = -(-self._depth // _LINE) * _LINE
+        self._row_length = -(-self._depth // line) * line
         self.scratch_bytes = self._tiling.rows * self._row_length * self._staged.itemsize
         self.name = f"int{4 if self._tiling.nibbles else 8}_{self.name}"
+
+    def touched(self, task: Sequence[Index]) -> list[Read]:
+        """The right operand's last step is read whole, with the zeros that pad it."""
+        reads, right = super().touched(task), self._dot.operands[1]
+        assert isinstance(right, Read)
+        step = self._width * self._form.depth
+        packed = (read for read in reads if read.operand == right.operand)
+        return [*reads, *(Read(read.dtype, read.operand, read.offset + step) for read in packed)]
 
     def _multiplier(
         self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer
@@ -45,9 +62,8 @@ class IntegerProduct(Product):
             row = substitute(self._dot.operands[0], self._row(batch, first_row + number))
             axes, (row,) = merge(*split(self._dot.axes, [row]))
             with code.loops(axes[:-1]) as point:
-                for position in code.sweep(
-                    axes[-1].extent, self._lanes * 4 // self._staged.itemsize
-                ):
+                lanes = max(self._lanes * 4 // self._staged.itemsize, _SHORTEST_COPY)
+                for position in code.sweep(axes[-1].extent, lanes):
                     value = code.value(substitute(row, point | {axes[-1]: position}))
                     within = flatten([*point.values(), position], [axis.extent for axis in axes])
                     start = code.address(staged, number * self._row_length + within)
@@ -99,9 +115,10 @@ class IntegerProduct(Product):
         first: Index,
         steps: Index,
     ) -> Tile:
-        form, tiling, lanes = self._form, self._tiling, self._lanes
-        size = lanes // form.rows * form.depth  # the weights in one vector
-        count = tiling.vectors * form.rows
+        form, tiling = self._form, self._tiling
+        lanes = self._columns_at_once * form.rows
+        size = self._columns_at_once * form.depth  # the weights in one operand
+        count = self._width // self._columns_at_once
         leading = range(0, tiling.rows, form.rows)
         initial = (opening(form, starts[row : row + form.rows], lanes) for row in leading)
         sums = Sums([[each] * count for each in initial], partial(dot, form))
@@ -110,17 +127,19 @@ class IntegerProduct(Product):
             rows = [start + (row + n) * self._row_length for n in range(form.rows)]
             return left_operand(form, rows, lanes)
 
-        with code.loop(steps) as step:
-            at = code.address(weights, (first + step) * self._width * form.depth)
-            stored = [(at + n * size).load(size) for n in range(count)]
-            self._prefetch(at, count * size)
-            wide = [each.astype(np.dtype(form.right)) for each in stored]
-            for half in range(1 + tiling.nibbles):
-                start = code.address(staged, (first + step) * self._stride) + half * form.depth
-                rights = [_nibbles(each, half) for each in wide] if tiling.nibbles else wide
-                sums.add([partial(left, start, row) for row in leading], rights)
+        together = self._steps_together(steps)
+        with code.loop(steps // together) as turn:
+            for step in (first + turn * together + n for n in range(together)):
+                at = code.address(weights, step * self._width * form.depth)
+                wide = [right_operand(form, at + n * size, lanes) for n in range(count)]
+                self._prefetch(at, count * size)
+                for half in range(1 + tiling.nibbles):
+                    start = code.address(staged, step * self._stride) + half * form.depth
+                    rights = [nibbles(form, w, half) for w in wide] if tiling.nibbles else wide
+                    sums.add([partial(left, start, row) for row in leading], rights)
         return [row for totals in sums.tile() for row in by_row(form, totals)]
 
-
-def _nibbles(pairs: Value, half: int) -> Value:
-    return (pairs >> 4 if half else pairs) & 15
+    def _steps_together(self, steps: Index) -> int:
+        dots = self._tiling.rows * self._width // self._columns_at_once << self._tiling.nibbles
+        most = max(_UNROLLED_DOTS // dots, 1) if self._form.scalar_sums else 1
+        return next(count for count in range(most, 0, -1) if steps % count == 0)

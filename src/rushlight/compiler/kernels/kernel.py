@@ -1,10 +1,12 @@
 """What every kind of kernel provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.index import Index, Symbol, product
 from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.nest import Read
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.support import MOST_THREADS
 from rushlight.compiler.target import Target
@@ -28,10 +30,16 @@ class Kernel(ABC):
     """The rows of a product."""
     few_rows: int = 0
     """Up to this height, a kernel that takes one row at a time is quicker."""
+    writes_once = False
+    """No element is computed twice, so it may replace the one that it comes from."""
 
     @property
     def task_count(self) -> Index:
         return product(self.tasks)
+
+    def touched(self, task: Sequence[Index]) -> list[Read]:
+        """What a task writes, then all that it reads. A kernel need not say."""
+        return []
 
     @abstractmethod
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 
 from rushlight.compiler.ir.expression import Apply, Expr, Reduce, work
-from rushlight.compiler.ir.index import Axis, Index, ceil_divide, lower, product, upper
+from rushlight.compiler.ir.index import (
+    Axis,
+    Index,
+    ceil_divide,
+    fresh_axis,
+    lower,
+    minimum,
+    product,
+    upper,
+)
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.arrangement import by_pace, gathers, is_contiguous, merge, split
 from rushlight.compiler.kernels.evaluator import CHAINS, Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
-from rushlight.compiler.kernels.nest import Nest, Read
+from rushlight.compiler.kernels.nest import Nest, Read, reads_at
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.target import Target
 
@@ -40,6 +49,7 @@ class Loops(Kernel):
         self._axes = sorted(axes, key=lambda axis: sum(axis not in r.free for r in reductions))
         independent = sum(all(axis in r.free for r in reductions) for axis in axes)
         self._divide(0 if nest.colliding else independent)
+        self.writes_once = self._destination.free.issuperset(axes)
         self.name = "reduce" if reductions else "scatter" if nest.colliding else "map"
         self.work = work(self._destination, self._body) // (
             target.lanes if reductions else self._lanes
@@ -77,6 +87,13 @@ class Loops(Kernel):
             self.tasks.append(axis.extent)
             self._leading += 1
 
+    def touched(self, task: Sequence[Index]) -> list[Read]:
+        point = dict(zip(self._axes[: self._leading], task, strict=False))
+        if self._segment:
+            axis, length = self._axes[self._leading], self._segment * self._lanes
+            point[axis] = minimum(task[-1] * length + fresh_axis(length), axis.extent - 1)
+        return reads_at(self._destination, self._body, point)
+
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         point = dict(zip(self._axes[: self._leading], task, strict=False))
         part = (task[-1] * self._segment, (task[-1] + 1) * self._segment) if self._segment else ()
@@ -92,7 +109,8 @@ class Loops(Kernel):
                 value = self._combine(code.load(destination), value)
             code.store(destination, value)
         elif axes[0] is self._vector:
-            for position in code.sweep(axes[0].extent, self._lanes, *part):
+            start, stop = part or (0, None)
+            for position in code.sweep(axes[0].extent, self._lanes, start, stop):
                 self._nest(code, axes[1:], point | {axes[0]: position}, ())
         else:
             with code.loop(axes[0].extent) as position:

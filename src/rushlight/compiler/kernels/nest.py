@@ -6,14 +6,18 @@ from typing import Any
 
 from rushlight.compiler.artifact import Problem
 from rushlight.compiler.ir.expression import Check, Expr, Load, Lookup
-from rushlight.compiler.ir.graph import Formula, Tensor, Tiling
+from rushlight.compiler.ir.graph import Buffer, Formula, Tensor, Tiling
 from rushlight.compiler.ir.index import Axis, Index, Symbol, offset_of, stride_along, terms_of
-from rushlight.compiler.ir.term import Term, free, rewrite
+from rushlight.compiler.ir.term import Term, find, free, rewrite, substitute
 from rushlight.compiler.language.values import Value
 
 
 class Read(Expr):
     """`Read(dtype, operand, offset)`: an element of the kernel's operand with that number."""
+
+    @property
+    def operand(self) -> int:
+        return self.args[1]
 
     @property
     def offset(self) -> Index:
@@ -50,6 +54,14 @@ class Lowering:
             words += [buffer.slot, buffer.offset + start * tensor.dtype.itemsize]
         return words
 
+    def starts_in(self, buffer: Buffer) -> dict[int, int]:
+        """The operands that lie in a buffer, each with its byte offset there."""
+        return {
+            number: _fixed_part(tensor.place.offset) * tensor.dtype.itemsize
+            for tensor, number in self.tensors.items()
+            if tensor.place and tensor.place.buffer is buffer
+        }
+
     def read(self, tensor: Tensor, indices: tuple[Index, ...]) -> Read:
         assert tensor.place is not None
         start = tensor.place.offset - _fixed_part(tensor.place.offset)
@@ -78,6 +90,13 @@ class Lowering:
         colliding = (a for a in formula.axes if may_collide and not _is_distinct(formula, a))
         body = self.lowered(formula.body)
         return Nest(formula.axes, destination, body, formula.tilings, combine, frozenset(colliding))
+
+
+def reads_at(destination: Read, body: Expr, point: dict[Axis, Index]) -> list[Read]:
+    """The destination, and then whatever is read to compute it."""
+    return [
+        substitute(read, point) for read in (destination, *find(Read, destination.offset, body))
+    ]
 
 
 def _fixed_part(offset: Index) -> int:

@@ -5,16 +5,24 @@ the block streams from the second, where consecutive tasks find it again.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rushlight.compiler.dtypes import UINT8
 from rushlight.compiler.ir.expression import Reduce, cost, work
-from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
+from rushlight.compiler.ir.index import (
+    Index,
+    ceil_divide,
+    fresh_axis,
+    lower,
+    minimum,
+    product,
+    upper,
+)
 from rushlight.compiler.ir.term import find, substitute, walk
 from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
-from rushlight.compiler.kernels.nest import Nest
+from rushlight.compiler.kernels.nest import Nest, Read, reads_at
 from rushlight.compiler.kernels.tile import (
     Point,
     Tile,
@@ -38,7 +46,7 @@ _SHALLOW, _SHORT_EPILOGUE = 128, 16
 class Product(Kernel):
     def __init__(self, nest: Nest, target: Target, few_rows: bool = False) -> None:
         """With `few_rows`, a tile is one row by several panels, as when a model decodes."""
-        self._nest = nest
+        self._nest, self._target = nest, target
         (self._dot,), (self._tiling,) = find(Reduce, nest.body), nest.tilings
         self._batch, self._rows, column = roles(nest.axes, *self._dot.operands[:2])
         assert column is not None
@@ -47,7 +55,7 @@ class Product(Kernel):
         self._lanes = target.lanes_of(self._dot.dtype.itemsize)
         if few_rows:
             self._tiling = one_row(self._tiling, column.extent, self._lanes)
-        self.few_rows = (self._tiling.rows + 1) // 3
+        self.few_rows = 0 if target.bare_metal else (self._tiling.rows + 1) // 3  # to spare flash
         self._width = self._tiling.vectors * self._lanes
         self._panels = ceil_divide(column.extent, self._width)
         self._depth = upper(product(axis.extent for axis in self._dot.axes))
@@ -58,9 +66,10 @@ class Product(Kernel):
         least_tiles = 1 if few_rows else max(min(upper(row_tiles), 4), 1)
         is_large = panel_bytes * upper(self._panels) > target.cache_bytes // 8
         self._streams = is_large and self._tiling.rows <= 2 and not target.bare_metal
+        enough = _ENOUGH_TASKS if target.threaded else 1
         blocks = max(
             ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
-            ceil_divide(_ENOUGH_TASKS, max(lower(product(outer) * row_tiles), least_tiles)),
+            ceil_divide(enough, max(lower(product(outer) * row_tiles), least_tiles)),
             key=upper,
         )
         self._block = max(upper(ceil_divide(upper(self._panels), blocks)), 1)
@@ -68,6 +77,13 @@ class Product(Kernel):
         self.work = work(nest.destination, nest.body) // self._lanes
         self.multiply_adds = product(axis.extent for axis in nest.axes + self._dot.axes)
         self.name = f"product_{self._tiling.rows}x{self._width}"
+        self.writes_once = self.height % self._tiling.rows == 0
+
+    def touched(self, task: Sequence[Index]) -> list[Read]:
+        *outer, _, row_tile = task
+        position = row_tile * self._tiling.rows + fresh_axis(self._tiling.rows)
+        row = self._row(dict(zip(self._batch, outer, strict=True)), position)
+        return reads_at(self._nest.destination, self._nest.body, row)
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         *outer, block, row_tile = task
@@ -112,12 +128,14 @@ class Product(Kernel):
     def _finishes_in_registers(self) -> bool:
         short = sum(map(cost, walk(self._nest.body, stop=Reduce))) <= _SHORT_EPILOGUE
         whole = self._column.extent % self._width == 0
-        return short and whole and self._depth <= _SHALLOW and self._vectors_at_once() == 1
+        matters = self._depth <= _SHALLOW or self._target.bare_metal
+        return short and whole and matters and self._vectors_at_once() == 1
 
     def _vectors_at_once(self) -> int:
         """Results narrower than their sums are packed best from several vectors together."""
         destination = self._nest.destination
-        if destination.dtype.itemsize > 1 or not is_contiguous(self._column, destination):
+        packs = destination.dtype.itemsize == 1 and not self._target.bare_metal
+        if not packs or not is_contiguous(self._column, destination):
             return 1
         return math.gcd(self._tiling.vectors, 4)
 

@@ -35,9 +35,18 @@ def roles(
 
 
 def best_tiling(
-    height: Index, width: Index, lanes: int, registers: int, together: int = 1, rows: int = 0
+    height: Index,
+    width: Index,
+    lanes: int,
+    registers: int,
+    together: int = 1,
+    rows: int = 0,
+    scalar_sums: int = 0,
 ) -> Tiling:
-    """`together` rows share an instruction. `rows` fixes their count."""
+    """`together` rows share an instruction. `rows` fixes their count.
+
+    Sums that are scalars are limited by their own number, and not by the vector registers.
+    """
 
     def cycles(tiling: Tiling) -> float:
         # Two multiply-adds and two loads a cycle, with a latency of four. Vectors cost a little
@@ -56,6 +65,7 @@ def best_tiling(
         for vectors in range(1, _MOST_VECTORS + 1)
         # One row uses each vector once, straight from memory.
         if count * vectors + (vectors * together if count > 1 else 1) + 1 <= registers
+        and (not scalar_sums or count * vectors * lanes <= scalar_sums)
     )
     return min(candidates, key=cycles)
 
@@ -99,7 +109,8 @@ class Sums:
 
     def add(self, lefts: Sequence[Callable[[], Value]], rights: Sequence[Value]) -> None:
         for row, left in zip(self._sums, lefts, strict=True):
-            spread = left().broadcast(rights[0].lanes)
+            value = left()
+            spread = value.broadcast(max(rights[0].lanes, value.lanes))
             for total, right in zip(row, rights, strict=True):
                 total.set(self._step(total.get(), spread, right))
 

@@ -1,17 +1,31 @@
 """Depthwise convolution and pooling: neighbouring windows at once, which share their loads."""
 
+from collections.abc import Iterator, Sequence
+
+from rushlight.compiler.dtypes import is_float
 from rushlight.compiler.ir.expression import DOT, Reduce, work
-from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, product, upper
+from rushlight.compiler.ir.index import (
+    Axis,
+    Index,
+    ceil_divide,
+    fresh_axis,
+    lower,
+    minimum,
+    product,
+    upper,
+)
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.evaluator import Evaluator, accumulate, lanes_in
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.loops import arranged
-from rushlight.compiler.kernels.nest import Nest
+from rushlight.compiler.kernels.nest import Nest, Read, reads_at
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.target import Target
 
 _WIDEST_UNROLLED = 7
+_MOST_UNROLLED = 9
+"""A whole window of these taps, where a loop's own instructions take as long as any others."""
 
 
 class Window(Kernel):
@@ -32,9 +46,12 @@ class Window(Kernel):
         (*self._outer, self._slide, self._vector), self._destination, self._body = arranged(nest)
         (self._reduction,) = find(Reduce, self._body)
         self._lanes = max(target.lanes * 4 // self._reduction.dtype.itemsize, 1)
+        self._most_taps = _MOST_UNROLLED if target.bare_metal else 0
         length = self._slide.extent
         # Half of the registers hold sums; the fewest groups are shared out evenly.
         most = min(target.registers // 2, 8)
+        if target.lanes == 1 and not is_float(self._reduction.dtype):
+            most = target.dots[0].scalar_sums or most
         self._group = (
             ceil_divide(length, ceil_divide(length, most)) if isinstance(length, int) else 4
         )
@@ -44,22 +61,37 @@ class Window(Kernel):
         if self._reduction.reducer is DOT:
             self.multiply_adds = product(a.extent for a in nest.axes + self._reduction.axes)
 
-    def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
+    def _window(self, task: Sequence[Index], number: Index) -> dict[Axis, Index]:
         group, length = upper(self._group), self._slide.extent
-        first = task[-1] * group
         if lower(length) >= group:  # the last group steps back to overlap the one before
-            slides = [minimum(first, length - group) + n for n in range(group)]
+            slide = minimum(task[-1] * group, length - group) + number
         else:
-            slides = [minimum(first + n, length - 1) for n in range(group)]
-        outer = dict(zip(self._outer, task, strict=False))
+            slide = minimum(task[-1] * group + number, length - 1)
+        return dict(zip(self._outer, task, strict=False)) | {self._slide: slide}
+
+    def touched(self, task: Sequence[Index]) -> list[Read]:
+        return reads_at(self._destination, self._body, self._window(task, fresh_axis(self._group)))
+
+    def _rows_of_taps(self, code: Evaluator) -> Iterator[list[dict[Axis, Index]]]:
+        axes = self._reduction.axes
+        count = product(axis.extent for axis in axes)
+        if len(axes) == 2 and isinstance(count, int) and count <= self._most_taps:
+            for row in range(upper(axes[0].extent)):
+                yield [{axes[0]: row, axes[1]: n} for n in range(upper(axes[1].extent))]
+        else:
+            with code.unrolled(axes, _WIDEST_UNROLLED) as taps:
+                yield taps
+
+    def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
+        group = [self._window(task, number) for number in range(upper(self._group))]
         for position in code.sweep(self._vector.extent, self._lanes):
-            points = [outer | {self._slide: slide, self._vector: position} for slide in slides]
+            points = [window | {self._vector: position} for window in group]
             totals = [code.identity(self._reduction, lanes_in(position)) for _ in points]
             windows = [
                 [substitute(each, point) for each in self._reduction.operands] for point in points
             ]
             # Window by window, so that each input is finished with soon after it is loaded.
-            with code.unrolled(self._reduction.axes, _WIDEST_UNROLLED) as taps:
+            for taps in self._rows_of_taps(code):
                 for total, operands in zip(totals, windows, strict=True):
                     for tap in taps:
                         given = [code.value(substitute(each, tap)) for each in operands]

@@ -1,13 +1,14 @@
 """Products of short runs of small integers, added to int32 lanes. Every form is exact."""
 
-from functools import reduce
+from functools import partial, reduce
 from operator import add
+from typing import Any
 
 import numpy as np
 
 from rushlight.compiler.dtypes import INT16, INT32, UINT8, DType
 from rushlight.compiler.language.memory import Pointer
-from rushlight.compiler.language.values import Value, llvm_type, vector
+from rushlight.compiler.language.values import Value, intrinsic, llvm_type, vector
 from rushlight.compiler.target import Dot
 
 WIDENING_DEPTH = 32
@@ -22,9 +23,40 @@ def _reinterpreted(value: Value, dtype: DType) -> Value:
 
 def left_operand(form: Dot, rows: list[Pointer], lanes: int) -> Value:
     """The run at each of `form.rows` addresses, repeated to fill a vector."""
+    if form.scalar_sums and not form.by_words:
+        return rows[0].load(form.depth)
     word = np.dtype(f"i{form.depth * rows[0].dtype.itemsize}")
     runs = vector([row.cast(word).load() for row in rows])
     return _reinterpreted(runs.broadcast(lanes // form.rows), rows[0].dtype)
+
+
+def right_operand(form: Dot, weights: Pointer, lanes: int) -> Value:
+    """A run for each of the columns that one instruction takes."""
+    if form.by_words:
+        return weights.cast(INT32).load()
+    return weights.load(lanes // form.rows * form.depth).astype(np.dtype(form.right))
+
+
+def packed_place(form: Dot, place: Any) -> Any:
+    """Where a run's weight is packed, and equally which weight is packed there."""
+    return place // 2 + place % 2 * 2 if form.by_words else place
+
+
+def nibbles(form: Dot, pairs: Value, half: int) -> Value:
+    """The low (0) or high (1) half of each byte of a right operand."""
+    return (pairs >> 4 if half else pairs) & (0x0F0F_0F0F if form.by_words else 15)
+
+
+def _scalar_dot(form: Dot, total: Value, left: Value, right: Value) -> Value:
+    call = partial(total.function.call, returns=INT32)
+    assert form.intrinsic is not None
+    if not form.by_words:
+        signed = adding = in_order = total.function.constant(0, INT32)
+        return call(form.intrinsic, signed, adding, in_order, total, left, right)
+    pairs = _reinterpreted(left, INT32)
+    for number, word in enumerate((right, intrinsic("fshr", right, right, 8))):
+        total = call(form.intrinsic, pairs.lane(number), call("llvm.arm.sxtb16", word), total)
+    return total
 
 
 def opening(form: Dot, starts: list[Value], lanes: int) -> Value:
@@ -46,6 +78,8 @@ def dot(form: Dot, total: Value, left: Value, right: Value) -> Value:
         products = left.astype(INT32) * right.astype(INT32)
         steps = (products.pick(range(n, products.lanes, form.depth)) for n in range(form.depth))
         return total + reduce(add, steps)
+    if form.scalar_sums:
+        return _scalar_dot(form, total, left, right)
     if right.dtype == UINT8:  # an instruction takes its unsigned operand first
         left, right = right, left
     operands = (total, left, right) if form.accumulates else (left, right)
@@ -55,6 +89,9 @@ def dot(form: Dot, total: Value, left: Value, right: Value) -> Value:
 
 def by_row(form: Dot, totals: list[Value]) -> list[list[Value]]:
     """The sums of one group of rows, as a list of plain vectors for each row."""
+    if form.scalar_sums:
+        lanes = totals[0].function.target.lanes
+        return [[vector(totals[first : first + lanes]) for first in range(0, len(totals), lanes)]]
     if form.widening:
         function, lanes = totals[0].function, totals[0].lanes
         ones = function.constant(1, INT16, lanes)

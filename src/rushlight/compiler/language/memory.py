@@ -102,6 +102,6 @@ class Variable:
 
 def stack_array(function: "Function", dtype: DType, count: int) -> Pointer:
     cell = function.frame.alloca(llvm_type(dtype), llvm_constant(count, INT32))
-    cell.align = 64
+    cell.align = function.target.alignment
     cell.type = POINTER
     return Pointer(function, cell, dtype)

@@ -17,6 +17,7 @@ from rushlight.compiler.ir.expression import (
 )
 from rushlight.compiler.ir.graph import Formula, Method, Step, Tensor
 from rushlight.compiler.ir.index import Axis, flatten, product, stride_along, unflatten, upper
+from rushlight.compiler.ir.quantization import arguments_of, narrow
 from rushlight.compiler.ir.term import Term, find, rewrite, substitute, walk
 
 # Keeps expressions shallow, and the time to compile them in proportion to the model.
@@ -80,7 +81,9 @@ def inline_pointwise(method: Method) -> None:
             alone = len(users[tensor]) == 1 and user.constant == tensor.constant
             if len(_parts(into.body)) > _MOST_PARTS:
                 continue
-            if repeats or (alone and _is_read_once(tensor, into, loads)):
+            # Quantizing belongs with the layer before, whose result is then a quarter the size.
+            narrows = bool(into.reductions and arguments_of(narrow, formula.body))
+            if repeats or (alone and not narrows and _is_read_once(tensor, into, loads)):
                 write_out(tensor, user, users)
         if not users[tensor]:
             for operand in tensor.operands:

@@ -41,13 +41,14 @@ from rushlight.compiler.ir.quantization import (
     Dequantized,
     as_dequantized,
     centre,
+    centre_whole,
     nibble,
     number,
 )
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import split
 from rushlight.compiler.kernels.tile import best_tiling, roles
-from rushlight.compiler.language.dot import WIDENING_DEPTH, as_start
+from rushlight.compiler.language.dot import WIDENING_DEPTH, as_start, packed_place
 from rushlight.compiler.passes.packing import packed, panel_column, side_tensor, tabulated
 from rushlight.compiler.passes.sparsity import sparse_tiling
 from rushlight.compiler.target import Dot, Target
@@ -123,7 +124,7 @@ class _Product:
     def rewritten(self, target: Target) -> tuple[Expr, tuple[Tiling, ...]] | None:
         left, right = self._left, self._right
         if self._column is None:
-            return self._depthwise()
+            return self._depthwise(target)
         height = product(axis.extent for axis in self._rows)
         form, group = self._form(target, height)
         whole_steps = isinstance(group, int) and group % (form.depth << self._nibbles) == 0
@@ -136,7 +137,12 @@ class _Product:
             return None
         spare = 2 if self._nibbles or not form.accumulates else 0  # for products and unpacking
         tiling = best_tiling(
-            height, self._column.extent, target.lanes, target.registers - spare, form.rows
+            height,
+            self._column.extent,
+            target.lanes,
+            target.registers - spare,
+            form.rows,
+            scalar_sums=form.scalar_sums,
         )
         if form.left == "int16" and not (group or self._nibbles) and upper(height) >= _SPARSE_ROWS:
             # A range that starts at 0 is a ReLU's, and the zero point is then the commonest value.
@@ -205,21 +211,29 @@ class _Product:
     def _sum(self, expr: Expr) -> Expr:
         return tabulated(self._user, reduce_over(SUM, self._depth, expr), self._axes)
 
-    def _depthwise(self) -> tuple[Expr, tuple[Tiling, ...]] | None:
-        """No run of products shares a lane, so a float multiply-add is the quickest exact one."""
+    def _depthwise(self, target: Target) -> tuple[Expr, tuple[Tiling, ...]] | None:
+        """No run of products shares a lane, so in vectors, floats are the quickest exact form."""
         left, right = self._left, self._right
         if upper(self._count) > _MOST_TAPS or self._group != 0:
             return None
         weights = apply(centre, right.stored, right.zero, WHOLE_TYPE, dtype=FLOAT32)
-        total = reduce_over(DOT, self._depth, cast(left.stored, FLOAT32), weights)
+        if target.lanes > 1:
+            total = reduce_over(DOT, self._depth, cast(left.stored, FLOAT32), weights)
+        else:
+            factors = (
+                cast(left.stored, INT32),
+                apply(centre_whole, right.stored, right.zero, dtype=INT32),
+            )
+            total = cast(reduce_over(DOT, self._depth, *factors), FLOAT32)
         if number(left.zero) != 0:
             total -= cast(left.zero, FLOAT32) * self._sum(weights)
         return total * (left.scale * right.scale), ()
 
     def _packed_weights(self, weights: Expr, tiling: Tiling, width: int) -> Expr:
         """By panel, step, column and run. With nibbles, two steps share their bytes."""
-        assert tiling.dot is not None and self._column is not None
-        column, run, extents = self._column, tiling.dot.depth, [a.extent for a in self._depth]
+        form, column = tiling.dot, self._column
+        assert form is not None and column is not None
+        run, extents = form.depth, [a.extent for a in self._depth]
         outer = [axis for axis in self._batch if axis in weights.free]
         stride = run << tiling.nibbles
 
@@ -233,14 +247,15 @@ class _Product:
                 value = substitute(weights, point | dict(zip(self._depth, at, strict=True)))
                 return where(as_expr(position) < self._count, value, 0)
 
-            first = step * stride + place
+            first = step * stride + packed_place(form, place)
             return weight(first) | weight(first + run) * 16 if tiling.nibbles else weight(first)
 
         panels, steps = ceil_divide(column.extent, width), ceil_divide(self._count, stride)
         shape = (*(axis.extent for axis in outer), panels, steps, width, run)
         position = flatten(self._depth, extents)
         pack = side_tensor(self._user, shape, weights.dtype, element)
-        load = pack[*outer, column // width, position // stride, column % width, position % run]
+        within = column % width, packed_place(form, position % run)
+        load = pack[*outer, column // width, position // stride, *within]
         stored = self._right.stored
         if tiling.nibbles:
             same = nibble(load, position // run % 2)

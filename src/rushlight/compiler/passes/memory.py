@@ -2,13 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 from rushlight.compiler.artifact import ALIGNMENT, Slot
 from rushlight.compiler.ir.graph import Buffer, Jump, Label, Method, Step, Store, Tensor
+from rushlight.compiler.kernels.choice import Chooser
+from rushlight.compiler.kernels.footprints import Leeway, leeway
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def _buffers(tensors: Iterable[Tensor]) -> list[Buffer]:
@@ -23,12 +28,12 @@ def weights_of(method: Method) -> list[Buffer]:
     return _buffers(each for step in method.steps for each in step.operands if each.constant)
 
 
-def plan_weights(methods: list[Method]) -> int:
+def plan_weights(methods: list[Method], alignment: int) -> int:
     """Weights lie in the order of their first use, so a method reads them as one stream."""
     end = 0
     for buffer in dict.fromkeys(each for method in methods for each in weights_of(method)):
         buffer.slot, buffer.offset = Slot.WEIGHTS, end
-        end += aligned(buffer.size)
+        end += aligned(buffer.size, alignment)
     return end
 
 
@@ -51,28 +56,120 @@ def lifetimes(method: Method) -> tuple[dict[Buffer, int], dict[Buffer, int]]:
     variables = set(_buffers(variable for store in stores for variable in store.variables))
     for start, end in loops:  # inner loops end first
         for buffer in first:
-            carried = first[buffer] < start or (buffer in variables and first[buffer] <= end)
+            accumulates = buffer in variables or last[buffer] > end
+            carried = first[buffer] < start or (accumulates and first[buffer] <= end)
             if carried and last[buffer] >= start:
                 first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
     return first, last
 
 
-def plan_arena(method: Method) -> int:
-    """Each buffer takes the lowest gap that is free, which keeps the same lines in the cache."""
-    first, last = lifetimes(method)
-    starting = defaultdict(list)
-    for buffer, position in first.items():
-        starting[position].append(buffer)
-    live: list[Buffer] = []
-    size = 0
-    for position, buffers in sorted(starting.items()):
-        live = [buffer for buffer in live if last[buffer] >= position]
-        for buffer in buffers:
-            buffer.offset = 0
-            for other in sorted(live, key=lambda each: each.offset):
-                if buffer.offset + buffer.size <= other.offset:
-                    break
-                buffer.offset = max(buffer.offset, other.offset + aligned(other.size))
-            live.append(buffer)
-            size = max(size, buffer.offset + aligned(buffer.size))
-    return size
+class _Reuse(NamedTuple):
+    """A step whose result may lie over an operand that dies there."""
+
+    step: Step
+    result: Buffer
+    operand: Buffer
+    leeway: Leeway
+
+    @property
+    def saving(self) -> int:
+        result, operand = self.result.size, self.operand.size
+        distances = (min(self.leeway.below, 0), max(self.leeway.above, 0), self.leeway.exactly)
+        spans = (max(d + result, operand) - min(d, 0) for d in distances if d is not None)
+        return int(max(result + operand - min(spans), 0))
+
+
+class Arena:
+    """Gives each buffer the lowest offset that is free while it lives."""
+
+    def __init__(self, method: Method, chooser: Chooser) -> None:
+        self._steps, self._alignment = method.steps, chooser.target.alignment
+        self.first, self.last = lifetimes(method)
+        self.live: list[list[Buffer]] = [[] for _ in method.steps]
+        for buffer, start in self.first.items():
+            for position in range(start, self.last[buffer] + 1):
+                self.live[position].append(buffer)
+        self._reuses = [self._reuses_at(n, chooser) for n in range(len(method.steps))]
+        self._barred = self._barred_distances()
+        by_time = sorted(self.first, key=self.first.__getitem__)
+        by_size = sorted(by_time, key=lambda buffer: -buffer.size)
+        plans = (self._placed(order) for order in (by_time, by_size, by_time[::-1]))
+        # On a tie the first wins, which keeps the same lines in the cache.
+        self.size, offsets = min(plans, key=lambda plan: plan[0])
+        for buffer, offset in offsets.items():
+            buffer.offset = offset
+
+    @cached_property
+    def needs(self) -> list[int]:
+        """The bytes that each step would take if there were no gaps."""
+        return [
+            sum(buffer.size for buffer in live) - max((each.saving for each in reuses), default=0)
+            for live, reuses in zip(self.live, self._reuses, strict=True)
+        ]
+
+    @property
+    def fullest(self) -> str:
+        """The layer that needs the most."""
+        pairs = zip(self.needs, self._steps, strict=True)
+        layers = [(need, step.origin) for need, step in pairs if isinstance(step, Tensor)]
+        return max(layers, key=lambda layer: layer[0], default=(0, ""))[1]
+
+    @cached_property
+    def backwards(self) -> set[Step]:
+        """The steps whose tasks must run from the last to the first."""
+        return {
+            step
+            for reuses in self._reuses
+            for step, result, operand, leeway in reuses
+            if leeway.above <= result.offset - operand.offset < operand.size
+        }
+
+    def _reuses_at(self, position: int, chooser: Chooser) -> list[_Reuse]:
+        step = self._steps[position]
+        if not isinstance(step, Tensor) or not step.formula or not step.place:
+            return []
+        result = step.place.buffer
+        dying = [b for b in _buffers(step.operands) if self.last.get(b) == position]
+        if self.first.get(result) != position or result in dying or not dying:
+            return []
+        if len(launches := chooser.launches(step)) != 1:
+            return []
+        (launch,), reuses = launches, list[_Reuse]()
+        for operand in sorted(dying, key=lambda buffer: -buffer.size):
+            # Tasks have one order, so only one operand may depend on it.
+            in_order = chooser.target.bare_metal and not reuses
+            starts = launch.operands.starts_in(result) | launch.operands.starts_in(operand)
+            reuses.append(_Reuse(step, result, operand, leeway(launch.kernel, starts, in_order)))
+        return reuses
+
+    def _barred_distances(self) -> dict[Buffer, dict[Buffer, list[tuple[float, float]]]]:
+        """For two buffers that live at once, open ranges of the first's offset less the other's."""
+        barred: dict[Buffer, dict[Buffer, list[tuple[float, float]]]] = defaultdict(dict)
+        for buffer, start in self.first.items():
+            for other in self.live[start]:
+                barred[buffer][other] = [(-buffer.size, other.size)]
+                barred[other][buffer] = [(-other.size, buffer.size)]
+        for _, result, operand, (below, above, exactly) in chain.from_iterable(self._reuses):
+            low, high = max(below, -result.size), min(above, operand.size)
+            is_between = exactly is not None and low < exactly < high
+            ends = [low, exactly or 0, high] if is_between else [low, high]
+            barred[result][operand] = list(pairwise(ends))
+            barred[operand][result] = [(-end, -start) for start, end in pairwise(ends)]
+        return barred
+
+    def _placed(self, order: list[Buffer]) -> tuple[int, dict[Buffer, int]]:
+        offsets: dict[Buffer, int] = {}
+        for buffer in order:
+            taken = sorted(
+                (offsets[other] + low, offsets[other] + high)
+                for other, ranges in self._barred[buffer].items()
+                if other in offsets
+                for low, high in ranges
+            )
+            offset = 0
+            for low, high in taken:
+                if low < offset < high:
+                    offset = aligned(int(high), self._alignment)
+            offsets[buffer] = offset
+        end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
+        return aligned(end, self._alignment), offsets

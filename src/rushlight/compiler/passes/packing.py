@@ -6,7 +6,7 @@ from rushlight.compiler.dtypes import DType
 from rushlight.compiler.ir.expression import Expr, Load
 from rushlight.compiler.ir.graph import Packing, Tensor, compute
 from rushlight.compiler.ir.index import Axis, Index, ceil_divide, minimum
-from rushlight.compiler.ir.quantization import arguments_of, as_dequantized, centre
+from rushlight.compiler.ir.quantization import arguments_of, as_dequantized, centre, centre_whole
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.language.halves import convert
 from rushlight.compiler.passes.constants import depends_on_sizes
@@ -50,7 +50,8 @@ def packed(
     if column not in operand.free:
         return operand
     is_scale = not operand.free.issuperset(depth) and arguments_of(convert, operand)
-    if as_dequantized(operand) is not None or arguments_of(centre, operand) or is_scale:
+    is_centred = arguments_of(centre, operand) or arguments_of(centre_whole, operand)
+    if as_dequantized(operand) is not None or is_centred or is_scale:
         # Quantized weights and their scales stay as small as they are.
         return operand.map(lambda part: packed(user, part, batch, column, depth, width))
     outer, inner = ([axis for axis in axes if axis in operand.free] for axes in (batch, depth))

@@ -12,8 +12,17 @@ from rushlight.compiler.dtypes import FLOAT32, INT32
 from rushlight.compiler.ir.expression import Apply, Expr, Load, Reduce, apply, as_expr, cast
 from rushlight.compiler.ir.graph import Formula, Method, Tensor
 from rushlight.compiler.ir.index import Axis, product, upper
-from rushlight.compiler.ir.quantization import arguments_of, centre, narrow, number, round_within
+from rushlight.compiler.ir.quantization import (
+    arguments_of,
+    centre,
+    centre_whole,
+    narrow,
+    narrow_number,
+    number,
+    round_within,
+)
 from rushlight.compiler.ir.term import Term, find, rewrite
+from rushlight.compiler.language.halves import convert
 from rushlight.compiler.language.values import maximum, minimum, multiply_add
 from rushlight.compiler.passes.packing import tabulated
 
@@ -26,11 +35,13 @@ def simplify_requantization(method: Method) -> None:
         if formula is None or tensor.constant:
             continue
         from_integers = any(tiling.dot for tiling in formula.tilings)
-        if from_integers or any(each.function is centre for each in find(Apply, formula.body)):
+        if from_integers or any(
+            each.function in (centre, centre_whole) for each in find(Apply, formula.body)
+        ):
             body = _tabulate_constants(
                 tensor, formula, _absorb_zero(rewrite(formula.body, _shorten))
             )
-            tensor.definition = replace(formula, body=body)
+            tensor.definition = replace(formula, body=_without_nan(body))
     method.tidy()
 
 
@@ -66,9 +77,26 @@ def _absorb_zero(body: Expr) -> Expr:
     if not any(varying is None for varying, _ in _terms(steps, _ONE)):
         return body
     steps = _multiplied_out(steps + shift, _ONE)
-    return apply(
-        narrow, steps, least + shift, greatest + shift, as_expr(0, INT32), dtype, dtype=dtype
-    )
+    limits = (_sum(limit, shift) for limit in (least, greatest))
+    return apply(narrow, steps, *limits, as_expr(0, INT32), dtype, dtype=dtype)
+
+
+def _sum(left: Expr, right: Expr) -> Expr:
+    a, b = number(left), number(right)
+    return left + right if a is None or b is None else as_expr(a + b, FLOAT32)
+
+
+def _without_nan(body: Expr) -> Expr:
+    """Integers times fixed factors cannot give NaN."""
+    arguments = arguments_of(narrow, body)
+    if not arguments or body.dtype.itemsize > 2:
+        return body
+    for varying, _ in _terms(arguments[0], _ONE):
+        source = arguments_of(convert, varying) or arguments_of(centre, varying)
+        is_whole = arguments_of(round_within, varying) or (source and source[0].dtype.kind in "iu")
+        if varying is not None and not is_whole:
+            return body
+    return apply(narrow_number, *arguments, dtype=body.dtype)
 
 
 def _is_fixed(expr: Expr) -> bool:
