@@ -1,7 +1,8 @@
 """Bytes to dataclasses and back: programs (`.pte`) and their external data (`.ptd`)."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from rushlight.lazy import lazy_names
 
 if TYPE_CHECKING:
     from rushlight.formats.cord import Cord as Cord
@@ -27,9 +28,4 @@ _MODULES = {
     "TensorLayout": "layout",
 }
 __all__ = list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_names(__name__, _MODULES)

@@ -34,8 +34,11 @@ def _compiler_digest() -> bytes:
     """Any change to the code that reads or compiles a program starts a fresh set of entries."""
     digest = hashlib.sha256(llvmlite.__version__.encode())
     for package in ("compiler", "formats"):
-        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py")):
-            digest.update(path.read_bytes())
+        for place, inner, names in os.walk(Path(__file__).parents[1] / package):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            for name in sorted(name for name in names if name.endswith(".py")):
+                with open(os.path.join(place, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
     return digest.digest()
 
 

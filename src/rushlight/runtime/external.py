@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rushlight.errors import FileError, FormatError, InputError
 from rushlight.formats.files import FilePath, map_file
-from rushlight.formats.layout import TensorLayout
 
 if TYPE_CHECKING:
+    from rushlight.formats.layout import TensorLayout
     from rushlight.formats.ptd import DataFile
 
 FileSource: TypeAlias = FilePath | bytes | bytearray | memoryview
@@ -38,7 +38,7 @@ class ExternalData:
     def is_named(self) -> bool:
         return bool(self._sources)
 
-    def tensor_bytes(self, key: str, layout: TensorLayout) -> memoryview:
+    def tensor_bytes(self, key: str, layout: "TensorLayout") -> memoryview:
         self.is_used = True
         try:
             files = self._files

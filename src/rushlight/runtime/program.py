@@ -1,5 +1,7 @@
 """The staged interface to running: `Runtime`, `Program` and what they say about a method."""
 
+from __future__ import annotations
+
 import os
 import sys
 from enum import Enum
@@ -9,14 +11,11 @@ from typing import TYPE_CHECKING, Any
 from rushlight.compiler.artifact import Artifact, Source
 from rushlight.compiler.target import host_target
 from rushlight.errors import InputError, UnsupportedError
-from rushlight.formats.layout import TensorLayout
 from rushlight.formats.scalar_types import ScalarType
 from rushlight.runtime.cache import cached
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources, ExternalData, FileSource, open_source
-from rushlight.runtime.memory import MemoryManager
 from rushlight.runtime.method import Method
-from rushlight.runtime.method_meta import MethodMeta
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import thread_count
 
@@ -24,6 +23,8 @@ if TYPE_CHECKING:
     from rushlight.formats import schema
     from rushlight.formats.pte import ProgramFile
     from rushlight.formats.schema import Tensor as DeclaredTensor
+    from rushlight.runtime.memory import MemoryManager
+    from rushlight.runtime.method_meta import MethodMeta
 
 
 class Verification(Enum):
@@ -58,13 +59,13 @@ class Program:
         self._methods: dict[str, StagedMethod] = {}
 
     @cached_property
-    def file(self) -> "ProgramFile":
+    def file(self) -> ProgramFile:
         from rushlight.formats.pte import ProgramFile  # a load from the cache never parses it
 
         return ProgramFile(self._bytes, self.name)
 
     @property
-    def schema(self) -> "schema.Program":
+    def schema(self) -> schema.Program:
         return self.file.program
 
     @property
@@ -72,10 +73,12 @@ class Program:
         return {plan.name for plan in self.schema.execution_plan}
 
     def metadata(self, name: str) -> MethodMeta:
+        from rushlight.runtime.method_meta import MethodMeta
+
         self.file.verify(name)
         return next(MethodMeta(plan) for plan in self.schema.execution_plan if plan.name == name)
 
-    def tensor_bytes(self, tensor: "DeclaredTensor") -> memoryview | None:
+    def tensor_bytes(self, tensor: DeclaredTensor) -> memoryview | None:
         """The stored bytes of a constant or of an initial state, if there are any."""
         if tensor.external_key is not None:
             return self.external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
@@ -84,6 +87,8 @@ class Program:
 
     def load_method(self, name: str, memory: MemoryManager | None = None) -> StagedMethod:
         """With `memory`, the method's state lies there, and starts afresh."""
+        from rushlight.runtime.memory import MemoryManager
+
         if name not in self.executable.artifact.methods:
             names = list(self.executable.artifact.methods)
             raise InputError(f"{self.name} has no method {name!r}; it has {names}")
@@ -131,6 +136,8 @@ class Program:
     def read(self, source: Source) -> memoryview:
         if source.key is None:
             return self._bytes[source.offset : source.offset + source.size]
+        from rushlight.formats.layout import TensorLayout
+
         layout = TensorLayout(ScalarType(source.scalar_type), [*source.sizes], [*source.dim_order])
         return self.external.tensor_bytes(source.key, layout)
 
@@ -138,7 +145,7 @@ class Program:
 class Runtime:
     @staticmethod
     @cache
-    def get() -> "Runtime":
+    def get() -> Runtime:
         return Runtime()
 
     def load_program(

@@ -1,12 +1,18 @@
 """The tensors that last between calls."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from rushlight.compiler.artifact import State
 from rushlight.errors import ExecutionError, InputError
 from rushlight.runtime.executable import REENTERED, Executable
-from rushlight.runtime.memory import MemoryManager
 from rushlight.runtime.native import address_of, allocate
+
+if TYPE_CHECKING:
+    from rushlight.runtime.memory import MemoryManager
 
 # ExecuTorch plans the buffers that several methods share in this arena.
 _SHARED_ARENA = 2
