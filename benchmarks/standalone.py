@@ -19,7 +19,7 @@ from benchmarks.tables import figures_table
 from benchmarks.workspace import Workspace, note
 
 HERE = Path(__file__).parent
-MODELS = ("mobilenet_v2", "keyword_spotter", "resnet50")
+MODELS = ("mobilenet_v2", "keyword_spotter", "minilm")
 WEB_PEER, WEB_PEER_VERSION = "onnxruntime-web", "1.31.1"
 PYTHON, C, NODE = (f"{OURS} in {language}" for language in ("Python", "C", "Node"))
 

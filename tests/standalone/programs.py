@@ -50,6 +50,17 @@ class Rare(nn.Module):
         )
 
 
+class Offset(nn.Module):
+    """A product of constants, which is computed while building, whatever the target."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.project = nn.Parameter(torch.randn(1, 16)), nn.Linear(16, 5)
+
+    def forward(self, x):
+        return x + self.project(self.query)
+
+
 def _mixture():
     inputs = torch.randn(1, 3, 20, 20), torch.tensor([3, 19, 0, 12, 7, 1, 10])
     shapes = None, {0: Dim("words", min=1, max=7)}
@@ -60,7 +71,7 @@ def _int8():
     layers = [nn.Conv2d(3, 12, 3, 2), nn.ReLU(), nn.Conv2d(12, 12, 3, padding=1, groups=12)]
     layers += [nn.Conv2d(12, 20, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(20, 5)]
     inputs = (torch.randn(1, 3, 21, 21),)
-    module = nn.Sequential(*layers).eval()
+    module = nn.Sequential(*layers, Offset()).eval()
     return rushlight.export(module, inputs, quantize="int8", calibration=[inputs]), inputs
 
 

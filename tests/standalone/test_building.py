@@ -118,6 +118,14 @@ def test_what_needs_python_is_refused_by_name(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_memory_beyond_32_bits_is_refused(tmp_path):
+    rows = {0: torch.export.Dim("rows", max=100_000_000)}
+    path = tmp_path / "net.pte"
+    path.write_bytes(exported(lambda x: x + 1, torch.ones(2, 3), dynamic=[rows]))
+    with pytest.raises(UnsupportedError, match="beyond wasm32"):
+        build(path, "wasm32", tmp_path)
+
+
 def test_mistakes_are_named_and_lose_nothing(tmp_path):
     path, _ = saved("int4", tmp_path)
     with pytest.raises(InputError, match=r"no target 'vax'.*wasm32"):

@@ -27,7 +27,7 @@ def require_path(path: object, name: str = "the path") -> None:
 
 def map_file(path: FilePath) -> memoryview:
     """A read-only view of the file, which stays mapped while any view of it lives."""
-    with _reporting("read", path):
+    with reporting("read", path):
         _require_regular(os.stat(path))
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size == 0:
@@ -71,14 +71,14 @@ def write_together(files: Mapping[FilePath, Cord | BytesLike], *, sync: bool = T
     with ExitStack() as cleanup:
         drafts = []
         for path, data in files.items():
-            with _reporting("write", path):
+            with reporting("write", path):
                 target = os.path.realpath(path)  # so that a symbolic link stays one
                 draft = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.tmp")
                 cleanup.callback(_discard, draft)
                 _write_draft(draft, target, Cord(data), sync)
                 drafts.append((path, draft, target))
         for path, draft, target in drafts:
-            with _reporting("write", path):
+            with reporting("write", path):
                 os.replace(draft, target)
 
 
@@ -108,7 +108,7 @@ def _require_regular(status: os.stat_result) -> None:
 
 
 @contextmanager
-def _reporting(action: str, path: FilePath) -> Iterator[None]:
+def reporting(action: str, path: FilePath) -> Iterator[None]:
     require_path(path)
     try:
         yield

@@ -16,7 +16,7 @@ from rushlight.compiler.emit.stack import stack_bytes
 from rushlight.compiler.pipeline import compile_for_device
 from rushlight.compiler.target import Target
 from rushlight.errors import FileError, InputError, UnsupportedError
-from rushlight.formats.files import FilePath, require_path, write_together
+from rushlight.formats.files import FilePath, reporting, require_path, write_together
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources
 from rushlight.runtime.program import Program
@@ -61,8 +61,7 @@ class _Compiled(NamedTuple):
 
     @property
     def argument_bytes(self) -> int:
-        calls = self.functions.interface.calls
-        return max(sum(each.bytes for each in call.tensors) for call in calls)
+        return self.functions.interface.argument_bytes
 
     @property
     def ram_bytes(self) -> int:
@@ -95,21 +94,14 @@ def build(
     artifact, functions = compiled.artifact, compiled.functions
     interface, layout = functions.interface, functions.layout
     code = [*artifact.objects, object_code(functions.module, platform.least)]
-    with tempfile.TemporaryDirectory(prefix="rushlight-") as scratch:
-        objects = []
-        for number, contents in enumerate([*code, functions.data.object_code(platform.least)]):
-            objects.append(Path(scratch, f"{name}_{number}.o"))
-            objects[-1].write_bytes(contents)
-        library = Library(
-            interface,
-            layout,
-            platform,
-            kernels,
-            objects,
-            compiled.weight_bytes,
-            artifact.properties,
-        )
-        files = _write(Path(folder), platform.package(library))
+    data_code = bytes(functions.data.object_code(platform.least))
+    with reporting("write to", tempfile.gettempdir()), tempfile.TemporaryDirectory() as scratch:
+        objects = [Path(scratch, f"{name}_{number}.o") for number in range(len(code) + 1)]
+        for path, contents in zip(objects, [*code, data_code], strict=True):
+            path.write_bytes(contents)
+        described = interface, layout, platform, kernels, objects
+        packaged = platform.package(Library(*described, compiled.weight_bytes, artifact.properties))
+    files = _write(Path(folder), packaged)
     constant_bytes = compiled.weight_bytes + compiled.initial_bytes
     return Report(
         name=name,
@@ -134,7 +126,7 @@ def _compile(
     )
     interface = describe(name, artifact)
     layout = Layout(interface)
-    _require_buildable(program.name, artifact, layout, platform)
+    _require_buildable(program.name, artifact, layout.bytes + interface.argument_bytes, platform)
 
     weights = Executable(packing, program.read, program.threads).weights
     stored = {
@@ -171,7 +163,7 @@ def _within(
     return compiled
 
 
-def _require_buildable(model: str, artifact: Artifact, layout: Layout, platform: Platform) -> None:
+def _require_buildable(model: str, artifact: Artifact, memory: int, platform: Platform) -> None:
     if not artifact.methods:
         raise UnsupportedError(f"{model} has no methods")
     outside = {
@@ -189,9 +181,9 @@ def _require_buildable(model: str, artifact: Artifact, layout: Layout, platform:
             f"{model} has {artifact.weight_bytes:,} bytes of weights, and a library for "
             f"{platform.name} holds at most {platform.most_weight_bytes:,}: quantize it"
         )
-    if layout.bytes >> 8 * platform.least.word.itemsize - 1:
+    if memory > np.iinfo(platform.least.word).max:
         raise UnsupportedError(
-            f"{model} needs {layout.bytes:,} bytes of memory, which is beyond {platform.name}: "
+            f"{model} needs {memory:,} bytes of memory, which is beyond {platform.name}: "
             "export it with lower maxima"
         )
 
@@ -205,7 +197,7 @@ def _loaded_bytes(code: bytes) -> int:
 
 def _write(folder: Path, files: Files) -> list[Path]:
     paths = {folder / name: contents for name, contents in files.items()}
-    try:
+    with reporting("write to", folder):
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths:
             is_text = path.is_file() and path.suffix not in _BINARY
@@ -214,7 +206,5 @@ def _write(folder: Path, files: Files) -> list[Path]:
                     f"{path} is not from an earlier build, so it is not replaced: "
                     "choose another folder or name"
                 )
-    except OSError as error:
-        raise FileError(f"cannot write to {folder}: {error.strerror or error}") from error
     write_together(dict(paths.items()), sync=False)
     return list(paths)

@@ -105,6 +105,10 @@ class Interface(NamedTuple):
     calls: tuple[Call, ...]
 
     @property
+    def argument_bytes(self) -> int:
+        return max((sum(each.bytes for each in call.tensors) for call in self.calls), default=0)
+
+    @property
     def main(self) -> Call:
         """The method that examples call."""
         return max(self.calls, key=lambda call: (call.original == "forward", bool(call.tensors)))
