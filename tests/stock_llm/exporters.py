@@ -36,8 +36,9 @@ VARIANTS = {
     "custom, every row": CUSTOM | {"debug.generate_full_logits": True},
     "quantized cache": CUSTOM | {"model.quantize_kv_cache": True},
     "ring": CUSTOM
-    | {"model.local_global_attention": [8], "model.use_custom_sdpa_with_attention_mask": True},
-    "plain ring": CACHE | {"model.local_global_attention": [3]},
+    | {"debug.generate_full_logits": True}
+    | {"model.local_global_attention": [4], "model.use_custom_sdpa_with_attention_mask": True},
+    "plain ring": CACHE | {"model.local_global_attention": [4]},
     "sinks": CUSTOM | {"model.use_attention_sink": "2,8"},
     "xnnpack": CUSTOM | {"backend.xnnpack.enabled": True, "backend.xnnpack.extended_ops": True},
     "8da4w": CUSTOM

@@ -123,9 +123,12 @@ class _Cached(_Feeder):
             self._model.reset()
             position = 0
         first, rows = start if all_rows else end - 1, []
+        # A ring holds two windows, and a call may fill it. Once it wraps, a call of more than
+        # one window would overwrite keys that its own first tokens need.
+        step = self._chunk if end <= self._chunk else self._chunk // 2 + 1
         while position < end:
             # A file that scores only its last token must stop at each one that is wanted.
-            stop = min(position + self._chunk, end if self._every_row else max(first, position) + 1)
+            stop = min(position + step, end if self._every_row else max(first, position) + 1)
             logits = self._step(self._tokens[position:stop], position)
             if stop > first:
                 rows.append(logits[first - stop :])
