@@ -123,3 +123,26 @@ def test_skipping_zeros_is_exact_in_int8(name):
     artifact, (result,) = run_on(MACHINES[name], TARGETS[name], program, [[x]])
     assert any("int8_product_sparse" in each for each in artifact.methods["forward"].kernels)
     assert_matches(result, torch.as_tensor(rushlight.load(program, target="baseline")(x)), 1e-6)
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(64, 96), nn.Linear(64, 32, False), nn.Linear(64, 32)
+
+    def forward(self, x):
+        q, k, v = (each(x).unflatten(2, (-1, 16)).transpose(1, 2) for each in self.children())
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8-dynamic", "int4"])
+def test_queries_keys_and_values_are_one_product(monkeypatch, scheme):
+    torch.manual_seed(0)
+    model, length = Projections(), {1: Dim("length", min=2, max=600)}
+    program = exported(model, torch.randn(2, 5, 64), dynamic=(length,), quantize=scheme)
+    merged = rushlight.load(program)
+    assert sum("product" in each for each in merged.methods["forward"].kernels) == 1
+    monkeypatch.setenv("RUSHLIGHT_SKIP", "merge_siblings")
+    reference = rushlight.load(program) if scheme else model
+    for x in (torch.randn(2, length, 64) for length in (2, 19, 531)):
+        assert_matches(merged(x), reference(x))

@@ -24,6 +24,7 @@ from rushlight.compiler.passes.memory import plan_weights
 from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
 from rushlight.compiler.passes.sharing import share_operands, share_tables
+from rushlight.compiler.passes.siblings import merge_siblings
 from rushlight.compiler.passes.sparsity import skip_zeros
 from rushlight.compiler.passes.tiling import tile_products
 from rushlight.compiler.passes.winograd import use_winograd
@@ -66,6 +67,7 @@ PASSES = (
     Pass("fuse_rotations", _each(fuse_rotations)),
     Pass("fuse_epilogues", _each(fuse_epilogues)),
     Pass("fuse_norms", _each(fuse_norms)),
+    Pass("merge_siblings", _each_for_target(merge_siblings)),
     Pass("multiply_integers", _each_for_target(multiply_integers)),
     Pass("simplify_requantization", _each(simplify_requantization)),
     Pass("use_winograd", _each_for_target(use_winograd)),

@@ -271,6 +271,9 @@ def _simplified(dtype: DType, function: Callable[..., Value], *arguments: Any) -
             return first.arguments[0]
     elif function is values.where and isinstance(first, Const):
         return arguments[1] if first.value else arguments[2]
+    elif function is operator.mul and isinstance(arguments[1], Const) and dtype == FLOAT32:
+        if arguments[1].value == 1:
+            return first
     elif function is operator.and_ and dtype == BOOL:
         for one, other in (arguments, arguments[::-1]):
             if isinstance(one, Const):

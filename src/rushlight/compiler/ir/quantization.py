@@ -137,8 +137,8 @@ def arguments_of(function: object, expr: object) -> tuple[Any, ...]:
 
 
 def as_dequantized(expr: Expr) -> Dequantized | None:
-    factors = arguments_of(operator.mul, expr)
-    if not factors or not (inner := arguments_of(centre, factors[0])):
+    factors = arguments_of(operator.mul, expr) or (expr, as_expr(1, FLOAT32))
+    if not (inner := arguments_of(centre, factors[0])):
         return None
     return Dequantized(inner[0], factors[1], inner[1], inner[2] == FOUR_BITS)
 

@@ -6,25 +6,75 @@ score so far, and its sums are rescaled whenever that grows.
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
-from operator import add
+from operator import add, and_, le, lt
+from typing import NamedTuple
 
 from rushlight.compiler.dtypes import FLOAT32
-from rushlight.compiler.ir.expression import ATTEND_OR_ZERO, Reduce, work
-from rushlight.compiler.ir.index import Index, ceil_divide, lower, maximum, minimum, product, upper
-from rushlight.compiler.ir.term import find, replace, substitute
+from rushlight.compiler.ir.expression import (
+    ATTEND_OR_ZERO,
+    Expr,
+    Lookup,
+    Reduce,
+    as_expr,
+    as_index,
+    work,
+)
+from rushlight.compiler.ir.index import (
+    Axis,
+    Index,
+    ceil_divide,
+    lower,
+    maximum,
+    minimum,
+    product,
+    upper,
+)
+from rushlight.compiler.ir.quantization import arguments_of
+from rushlight.compiler.ir.term import find, free, replace, substitute
 from rushlight.compiler.kernels.evaluator import Evaluator, lane, lanes_in, widths
 from rushlight.compiler.kernels.kernel import Kernel, thread_count
 from rushlight.compiler.kernels.nest import Nest
 from rushlight.compiler.kernels.tile import Point, roles, row_point
 from rushlight.compiler.language.maths import exp_of_nonpositive
 from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, at_least, where
+from rushlight.compiler.language.values import Value, at_least, at_most, where
 from rushlight.compiler.target import Target
 
 _KEYS_IN_BLOCK = 256
-_MOST_TILES_IN_BLOCK = 32
+_MOST_TILES_IN_BLOCK = 64
 _TASKS_FOR_EACH_HELPER = 4
+
+
+class Keys(NamedTuple):
+    first: Index
+    count: Index
+
+
+def _end_of_visible(score: Expr, key: Axis) -> "Index | None":
+    """A key from which on the score is minus infinity, as a causal mask makes it."""
+    if addends := arguments_of(add, score):
+        return next((end for a in addends if (end := _end_of_visible(a, key)) is not None), None)
+    condition, *sides = arguments_of(where, score) or [None]
+    if not sides or sides[1] is not as_expr(-math.inf, FLOAT32):
+        return None
+    pending = [condition]
+    while pending:
+        pending += arguments_of(and_, condition := pending.pop())
+        for compare, shift in ((le, 1), (lt, 0)):
+            left, right = [as_index(each) for each in arguments_of(compare, condition)] or [
+                None
+            ] * 2
+            if left is None or right is None or find(Lookup, left, right):
+                continue
+            if (
+                key not in free(end := right - left + key + shift)
+                and abs(lower(end)) + abs(upper(end)) < 1 << 31
+            ):
+                return end
+    return None
 
 
 class Attention(Kernel):
@@ -64,12 +114,12 @@ class Attention(Kernel):
         self._own_scratch = rows * (self._scores_stride + self._most_tiles * self._state_stride)
         self.scratch_bytes = 4 * self._own_scratch
 
-    def _stage(self, code: Evaluator, batch: Point, first_key: Index, to: Pointer) -> None:
+    def _stage(self, code: Evaluator, batch: Point, keys: Keys, to: Pointer) -> None:
         """Prepare a block of keys and values, for all the task's queries."""
 
     @abstractmethod
     def _score(
-        self, code: Evaluator, scores: Pointer, rows: list[Point], first_key: Index, staged: Pointer
+        self, code: Evaluator, scores: Pointer, rows: list[Point], keys: Keys, staged: Pointer
     ) -> None:
         """Store the products of a tile's queries and a block's keys."""
 
@@ -80,7 +130,7 @@ class Attention(Kernel):
         weights: Pointer,
         state: Pointer,
         batch: Point,
-        first_key: Index,
+        keys: Keys,
         staged: Pointer,
     ) -> None:
         """Add a block's weighted values to the sums of a tile's queries."""
@@ -100,19 +150,20 @@ class Attention(Kernel):
             state[self._top] = -math.inf
         with code.loop(ceil_divide(self._key.extent, self._keys)) as key_block:
             first_key = key_block * self._keys
-            self._stage(code, batch, first_key, staged)
+            self._stage(code, batch, self._block(first_key), staged)
             with code.loop(self._most_tiles, 0, tiles) as tile:
                 first_row = (first_tile + tile) * rows
                 state = code.address(states, tile * rows * self._state_stride)
                 points = [self._row(batch, first_row + number) for number in range(rows)]
-                self._score(code, scores, points, first_key, staged)
-                with code.loop(rows) as number:
-                    row = self._row(batch, first_row + number)
-                    row_scores = code.address(scores, number * self._scores_stride)
-                    top = self._modify(code, row_scores, row, first_key)
-                    row_state = code.address(state, number * self._state_stride)
-                    self._exponentiate(code, row_scores, row_state, top, first_key)
-                self._mix(code, scores, state, batch, first_key, staged)
+                with self._visible(code, points, first_key) as keys:
+                    self._score(code, scores, points, keys, staged)
+                    with code.loop(rows) as number:
+                        row = self._row(batch, first_row + number)
+                        row_scores = code.address(scores, number * self._scores_stride)
+                        top = self._modify(code, row_scores, row, keys)
+                        row_state = code.address(state, number * self._state_stride)
+                        self._exponentiate(code, row_scores, row_state, top, keys.count)
+                    self._mix(code, scores, state, batch, keys, staged)
         with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)
             self._finish(code, state, self._row(batch, first_tile * rows + number))
@@ -120,16 +171,30 @@ class Attention(Kernel):
     def _row(self, batch: Point, position: Index) -> Point:
         return batch | row_point(self._rows, self.height, position)
 
-    def _key_count(self, first_key: Index) -> Index:
-        return minimum(self._key.extent - first_key, self._keys)
+    def _block(self, first_key: Index) -> Keys:
+        return Keys(first_key, minimum(self._key.extent - first_key, self._keys))
 
-    def _modify(self, code: Evaluator, scores: Pointer, row: Point, first_key: Index) -> Value:
+    @contextmanager
+    def _visible(self, code: Evaluator, rows: list[Point], first_key: Index) -> Iterator[Keys]:
+        """The part of a block that a causal mask leaves to a tile, unless it leaves none."""
+        block, end = self._block(first_key), _end_of_visible(self._attend.operands[0], self._key)
+        if end is None:
+            yield block
+            return
+        ends = (code.value(as_expr(substitute(end, row) - first_key)) for row in rows)
+        vectors = (at_most(reduce(at_least, ends), self._keys) + (self._lanes - 1)) / self._lanes
+        with code.function.when(vectors > 0):
+            count = code.bind(vectors, self._keys // self._lanes + 1) * self._lanes
+            yield Keys(first_key, minimum(block.count, count))
+
+    def _modify(self, code: Evaluator, scores: Pointer, row: Point, keys: Keys) -> Value:
         """Scale and mask one query's scores, and return the greatest."""
         extent, lanes, function = self._key.extent, self._lanes, code.function
         tops = {
             n: Variable(function.constant(-math.inf, FLOAT32, n)) for n in widths(extent, lanes)
         }
-        for key in code.sweep(extent, lanes, first_key // lanes, (first_key + self._keys) // lanes):
+        first_key, stop = keys.first, keys.first // lanes + ceil_divide(keys.count, lanes)
+        for key in code.sweep(extent, lanes, first_key // lanes, stop):
             raw = code.hold(code.read(scores, key - first_key))
             modified = replace(self._attend.operands[0], self._dot, raw)
             score = code.value(substitute(modified, row | {self._key: key}))
@@ -138,17 +203,17 @@ class Attention(Kernel):
             top.set(at_least(top.get(), score))
         if extent % lanes != 0:  # so that the exponentials need no remainder loop
             padding = function.constant(-math.inf, FLOAT32, lanes)
-            code.address(scores, self._key_count(first_key)).store(padding)
+            code.address(scores, keys.count).store(padding)
         return reduce(at_least, (top.get().fold(at_least) for top in tops.values()))
 
     def _exponentiate(
-        self, code: Evaluator, scores: Pointer, state: Pointer, block_top: Value, first_key: Index
+        self, code: Evaluator, scores: Pointer, state: Pointer, block_top: Value, count: Index
     ) -> None:
         lanes, old_top = self._lanes, state[self._top]
         top = at_least(old_top, block_top)
         shift = where(top.eq(-math.inf), 0.0, top)
         total, spread = Variable(code.function.constant(0, FLOAT32, lanes)), shift.broadcast(lanes)
-        used = ceil_divide(self._key_count(first_key), lanes)
+        used = ceil_divide(count, lanes)
         with code.loop(self._keys // lanes, 0, used) as vector:
             weights = exp_of_nonpositive(code.read(scores, vector * lanes + lane(lanes)) - spread)
             code.address(scores, vector * lanes).store(weights)

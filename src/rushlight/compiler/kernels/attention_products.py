@@ -7,7 +7,7 @@ from rushlight.compiler.dtypes import FLOAT32
 from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, upper
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import is_contiguous
-from rushlight.compiler.kernels.attention import Attention
+from rushlight.compiler.kernels.attention import Attention, Keys
 from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in, widths
 from rushlight.compiler.kernels.nest import Nest
 from rushlight.compiler.kernels.tile import Point, Sums, spill
@@ -33,15 +33,15 @@ class TiledAttention(Attention):
         if is_contiguous(self._depth, *self._dot.operands):
             self.few_rows = 2 * _MOST_DECODED_ROWS
 
-    def _key_panels(self, first_key: Index) -> Index:
-        return ceil_divide(self._key_count(first_key), self._key_width)
+    def _key_panels(self, block: Keys) -> Index:
+        return ceil_divide(block.count, self._key_width)
 
-    def _stage(self, code: Evaluator, batch: Point, first_key: Index, to: Pointer) -> None:
+    def _stage(self, code: Evaluator, batch: Point, block: Keys, to: Pointer) -> None:
         lanes, depth, width = self._lanes, self._depth, self._key_width
-        used = self._key_panels(first_key) * (width // lanes)
+        used = self._key_panels(block) * (width // lanes)
         with code.loop(self._keys // lanes, 0, used) as group:
             first = group * lanes
-            keys = [minimum(first_key + first + n, self._key.extent - 1) for n in range(lanes)]
+            keys = [minimum(block.first + first + n, self._key.extent - 1) for n in range(lanes)]
             panel = code.address(to, first // width * width * upper(depth.extent) + first % width)
             for position in code.sweep(depth.extent, lanes):
                 points = (batch | {self._key: key, depth: position} for key in keys)
@@ -50,13 +50,13 @@ class TiledAttention(Attention):
                 spill([[each] for each in columns], code.address(panel, position * width), width)
 
         width, extent = self._value_width, self._column.extent
-        with code.loop(self._keys, 0, self._key_count(first_key)) as key:
+        with code.loop(self._keys, 0, block.count) as key:
             row = code.address(to, self._values_start + key * width)
             if extent % width != 0:  # leftovers may be denormal, and slow to multiply
                 zeros = code.function.constant(0, FLOAT32, width)
                 code.address(row, (extent - 1) // width * width * self._keys).store(zeros)
             for column in code.sweep(extent, width):
-                point = batch | {self._key: first_key + key, self._column: column}
+                point = batch | {self._key: block.first + key, self._column: column}
                 value = code.value(substitute(self._attend.operands[1], point))
                 place = column // width * width * self._keys + column % width
                 code.address(row, place).store(value.broadcast(lanes_in(column)))
@@ -65,10 +65,10 @@ class TiledAttention(Attention):
         return [(start + n).load(self._lanes) for n in range(0, width, self._lanes)]
 
     def _score(
-        self, code: Evaluator, scores: Pointer, rows: list[Point], first_key: Index, staged: Pointer
+        self, code: Evaluator, scores: Pointer, rows: list[Point], block: Keys, staged: Pointer
     ) -> None:
         width, zero = self._key_width, code.function.constant(0, FLOAT32, self._lanes)
-        with code.loop(self._keys // width, 0, self._key_panels(first_key)) as panel:
+        with code.loop(self._keys // width, 0, self._key_panels(block)) as panel:
             keys = code.address(staged, panel * width * upper(self._depth.extent))
             sums = Sums([[zero] * (width // self._lanes)] * len(rows))
             with code.loop(self._depth.extent) as step:
@@ -83,7 +83,7 @@ class TiledAttention(Attention):
         weights: Pointer,
         state: Pointer,
         batch: Point,
-        first_key: Index,
+        block: Keys,
         staged: Pointer,
     ) -> None:
         rows, width = range(self._tile_rows), self._value_width
@@ -91,7 +91,7 @@ class TiledAttention(Attention):
             start = code.address(state, panel * width)
             values = code.address(staged, self._values_start + panel * width * self._keys)
             sums = Sums([self._vectors(start + row * self._state_stride, width) for row in rows])
-            with code.loop(self._keys, 0, self._key_count(first_key)) as step:
+            with code.loop(self._keys, 0, block.count) as step:
                 at = code.address(weights, step)
                 lefts = [partial(at.__getitem__, row * self._scores_stride) for row in rows]
                 sums.add(lefts, self._vectors(code.address(values, step * width), width))
@@ -111,14 +111,17 @@ class DirectAttention(Attention):
         self.name = f"attention_{rows}_direct"
 
     def _score(
-        self, code: Evaluator, scores: Pointer, rows: list[Point], first_key: Index, staged: Pointer
+        self, code: Evaluator, scores: Pointer, rows: list[Point], block: Keys, staged: Pointer
     ) -> None:
         (query, keys), extent = self._dot.operands, self._depth.extent
-        with code.loop(self._keys, 0, self._key_count(first_key)) as step:
+        with code.loop(self._keys, 0, block.count) as step:
             zeros = {n: code.function.constant(0, FLOAT32, n) for n in widths(extent, self._lanes)}
             sums = {n: Sums([[zero]] * len(rows)) for n, zero in zeros.items()}
             for position in code.sweep(extent, self._lanes, unrolled=16):
-                at, lanes = {self._depth: position, self._key: first_key + step}, lanes_in(position)
+                at, lanes = (
+                    {self._depth: position, self._key: block.first + step},
+                    lanes_in(position),
+                )
                 key = code.value(substitute(keys, rows[0] | at)).broadcast(lanes)
                 sums[lanes].add(
                     [partial(code.value, substitute(query, r | at)) for r in rows], [key]
@@ -133,16 +136,16 @@ class DirectAttention(Attention):
         weights: Pointer,
         state: Pointer,
         batch: Point,
-        first_key: Index,
+        block: Keys,
         staged: Pointer,
     ) -> None:
         rows = range(self._tile_rows)
         for column in code.sweep(self._column.extent, self._value_width):
             start, lanes = code.address(state, column), lanes_in(column)
             sums = Sums([[(start + row * self._state_stride).load(lanes)] for row in rows])
-            with code.loop(self._keys, 0, self._key_count(first_key)) as step:
+            with code.loop(self._keys, 0, block.count) as step:
                 at = code.address(weights, step)
-                point = batch | {self._key: first_key + step, self._column: column}
+                point = batch | {self._key: block.first + step, self._column: column}
                 value = code.value(substitute(self._attend.operands[1], point)).broadcast(lanes)
                 sums.add([partial(at.__getitem__, r * self._scores_stride) for r in rows], [value])
             spill(sums.tile(), start, self._state_stride)

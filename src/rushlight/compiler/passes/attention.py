@@ -1,6 +1,7 @@
 """Recognises `softmax(f(q @ k)) @ v`, for any pointwise `f`, and makes it one reduction."""
 
 import math
+from operator import mul
 
 from rushlight.compiler.dtypes import FLOAT32
 from rushlight.compiler.ir.expression import (
@@ -100,16 +101,17 @@ class _Match:
         if key in similarity.operands[0].free:
             return None
         queries, keys = similarity.operands
-        similarity = Reduce(FLOAT32, DOT, similarity.axes, queries, self._unconverted(keys))
-        score = replace(score, products[0], similarity)
-        return Reduce(FLOAT32, reducer, (key,), score, self._unconverted(value))
+        direct = Reduce(FLOAT32, DOT, similarity.axes, queries, self._as_stored(keys))
+        score = replace(score, products[0], direct)
+        return Reduce(FLOAT32, reducer, (key,), score, self._as_stored(value))
 
-    def _unconverted(self, operand: Expr) -> Expr:
-        """The kernel widens keys and values as it reads them, so a 16-bit cache is not copied."""
+    def _as_stored(self, operand: Expr) -> Expr:
+        """The kernel widens and scales what it reads, so no cache or shared head is copied."""
         if isinstance(operand, Load) and self._is_open(operand.tensor):
             element = operand.tensor.inlined(operand.indices)
-            if any(isinstance(each, Load) for each in arguments_of(convert, element)):
-                return element
+            source, *others = arguments_of(convert, element) or arguments_of(mul, element) or [None]
+            if isinstance(source, Load) and not find(Load, *others):
+                return replace(element, source, self._as_stored(source))
         return operand
 
 

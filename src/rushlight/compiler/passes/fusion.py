@@ -67,9 +67,10 @@ def _is_read_once(tensor: Tensor, user: Formula, loads: list[Load]) -> bool:
 
 def inline_pointwise(method: Method) -> None:
     regions, users = method.regions(), users_of(method.steps)
-    for tensor in reversed(method.tensors):
+    # A mask may show itself to be cheap only when its own operands have moved into it.
+    for tensor in (*reversed(method.tensors), *method.tensors):
         formula = tensor.formula
-        if formula is None or formula.reductions or tensor.private:
+        if formula is None or formula.reductions or tensor.private or not users[tensor]:
             continue
         repeats = _is_broadcast(tensor, formula)
         for user in list(users[tensor]):

@@ -62,10 +62,17 @@ def _by_shared_heads(formula: Formula) -> Formula:
     """Split off the heads that share keys and values, so that they become rows of one tile."""
     for quotient in find(Quotient, formula.reductions[0].operands[1]):
         heads, group = quotient.args
-        if heads in formula.axes[:-1] and isinstance(group, int) and heads.extent % group == 0:
+        if (
+            heads in formula.axes[:-1]
+            and isinstance(group, int)
+            and heads.extent % group == 0
+            and heads.extent != group
+        ):
             parts = Axis(f"{heads}a", heads.extent // group), Axis(f"{heads}b", group)
             at = formula.axes.index(heads)
             axes = (*formula.axes[:at], *parts, *formula.axes[at + 1 :])
             point = {heads: parts[0] * group + parts[1]}
-            return replace(formula.map(partial(substitute, values=point)), axes=axes)
+            return _by_shared_heads(
+                replace(formula.map(partial(substitute, values=point)), axes=axes)
+            )
     return formula
