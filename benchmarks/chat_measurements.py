@@ -1,11 +1,11 @@
 """What is measured of Rushlight's language model, each in a process of its own."""
 
-import re
 import time
-from pathlib import Path
 from statistics import median
 
 import numpy as np
+
+from benchmarks import measurements
 
 
 def export(model: str, path: str) -> None:
@@ -46,9 +46,7 @@ def peak_bytes(path: str) -> int:
 
     session = llm.load(path)
     "".join(session.generate(range(session.context // 2), max_tokens=16))
-    # getrusage would count the process that started this one.
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024
+    return measurements.peak_bytes()
 
 
 def sizes(path: str) -> dict[str, int]:

@@ -88,18 +88,6 @@ def export(model: str, precision: str, file_format: str, path: str) -> dict[str,
     return seconds
 
 
-def export_all(paths: dict[str, str], precision: str, file_format: str) -> dict[str, str]:
-    """Write each model's file, and give the reason for each that cannot be written."""
-    refusals = {}
-    for model, path in paths.items():
-        try:
-            export(model, precision, file_format, path)
-        except Exception as error:
-            Path(path).unlink(missing_ok=True)
-            refusals[model] = f"{type(error).__name__}: {error}"[:500]
-    return refusals
-
-
 def write_examples(paths: dict[str, str]) -> None:
     """Save each model's inputs, followed by eager PyTorch's answer."""
     for model, path in paths.items():

@@ -1,13 +1,15 @@
 """What is measured, each in a process that holds one engine and NumPy."""
 
+import re
 import time
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import ENGINES, Call
+from benchmarks.engines import ENGINES, OURS, Call
 
 
-def _bind(engine: str, path: str, threads: int, example: str) -> tuple[Call, np.ndarray]:
+def bind(engine: str, path: str, threads: int, example: str) -> tuple[Call, np.ndarray]:
     with np.load(example) as arrays:
         *inputs, expected = arrays.values()
     return ENGINES[engine].bind(path, threads, inputs), expected
@@ -24,28 +26,52 @@ def relative_error(result: object, expected: np.ndarray) -> float:
 def latency(engine: str, path: str, threads: int, example: str, seconds: float) -> dict[str, float]:
     from rushlight.cli.timing import time_calls
 
-    call, expected = _bind(engine, path, threads, example)
-    first_error = relative_error(call(), expected)
-    median = float(np.median(time_calls(call, seconds)))
-    return {"seconds": median, "error": max(first_error, relative_error(call(), expected))}
+    call, expected = bind(engine, path, threads, example)
+    median = float(np.median(time_calls(call, seconds, fewest=3)))
+    return {"seconds": median, "error": relative_error(call(), expected)}
+
+
+def compile_file(path: str) -> None:
+    import rushlight
+
+    rushlight.load(path, threads=1)
+
+
+def peak_bytes() -> int:
+    """The most memory that has been resident. `getrusage` would count the parent's too."""
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024
 
 
 def first_result(engine: str, path: str, threads: int, example: str) -> dict[str, float]:
-    call, expected = _bind(engine, path, threads, example)
-    result = call()
-    return {"clock": time.time(), "error": relative_error(result, expected)}
+    call, expected = bind(engine, path, threads, example)
+    result = np.array(call())
+    clock = time.time()
+    for _ in range(2):
+        call()
+    return {"clock": clock, "peak_bytes": peak_bytes(), "error": relative_error(result, expected)}
 
 
-def hardware_limits(paths: dict[str, str], threads: int) -> dict[str, float]:
+def loading(path: str, example: str, warm_up: str) -> dict[str, float]:
+    """The processor time of a load, and the memory that it and a call add to `warm_up`'s."""
+    import rushlight
+
+    rushlight.load(warm_up, threads=1)
+    before, start = peak_bytes(), time.process_time()
+    call, expected = bind(OURS, path, 1, example)
+    seconds, error = time.process_time() - start, relative_error(call(), expected)
+    return {"seconds": seconds, "added_bytes": peak_bytes() - before, "error": error}
+
+
+def hardware_limits(paths: dict[str, str], threads: int, precision: str) -> dict[str, float]:
     """Each model's least possible time: the longer of its arithmetic and reading its weights."""
     import rushlight
     from rushlight.runtime.limits import Limits
 
-    limits = Limits(threads)
-    seconds = {}
+    limits, seconds = Limits(threads), {}
+    rate = limits.multiply_adds_per_second({"fp32": "float32", "int8": "int8"}[precision])
     for model, path in paths.items():
-        method = rushlight.load(path, threads=threads).methods["forward"]
-        arithmetic = method.multiply_adds / limits.multiply_adds_per_second()
+        method = rushlight.load(path, threads=1).methods["forward"]
         reading = method.weight_bytes / limits.bytes_per_second(method.weight_bytes)
-        seconds[model] = max(arithmetic, reading)
+        seconds[model] = max(method.multiply_adds / rate, reading)
     return seconds

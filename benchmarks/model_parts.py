@@ -27,6 +27,31 @@ class TextEncoder(nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int, causal: bool = False) -> None:
+        super().__init__()
+        self.heads, self.causal = heads, causal
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = (
+            project(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+def feed_forward(width: int, activation: nn.Module) -> nn.Module:
+    expand, project = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    return Residual(nn.LayerNorm(width), expand, activation, project)
+
+
 def with_statistics(module: nn.Module, x: torch.Tensor) -> Built:
     """Give batch norms real statistics, so that random weights keep activations alive."""
     for layer in module.modules():

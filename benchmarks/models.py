@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks.model_parts import Built, OneOutput, TextEncoder, with_statistics
+from benchmarks.synthetic_models import DEPTHS, MATMULS, SMALL
 from benchmarks.unseen_models import UNSEEN
 
 
@@ -202,6 +203,7 @@ _BATCHES: dict[str, Callable[..., Built]] = {
     "minilm_16_tokens_x8": partial(_minilm, 8, 16),
 }
 _GROUPS = {"main": _MAIN, "wider": _WIDER, "unseen": UNSEEN, "batches": _BATCHES}
+_GROUPS |= {"small": SMALL, "matmuls": MATMULS, "depths": DEPTHS}
 MODELS = {name: make for group in _GROUPS.values() for name, make in group.items()}
 GROUPS = {name: list(group) for name, group in _GROUPS.items()}
 

@@ -12,63 +12,56 @@ from rich.table import Table
 from benchmarks import measurements
 from benchmarks.engines import OURS
 from benchmarks.tables import figures_table
-from benchmarks.workspace import Workspace, note
+from benchmarks.workspace import Workspace, note, sparing_peers
 
-ROUNDS = 3
-BASELINE = "executorch"
+ROUNDS = 5
+ENOUGH_SECONDS = 1.5
+"""An engine that has taken this long in all sits out the remaining rounds."""
+COLD = f"{OURS}, cold cache"
 
 
 @dataclass
 class Startup:
+    """Each field is by engine."""
+
     model: str
     threads: int
-    export_seconds: dict[str, dict[str, float]] = field(default_factory=dict)
-    first_result_seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
 
 
 def run(workspace: Workspace, model: str, engines: Sequence[str], threads: int) -> Startup:
-    report = Startup(model, threads)
-    workspace.folder.mkdir(parents=True, exist_ok=True)
-    for engine in engines:
-        if engine in (OURS, BASELINE):
-            report.export_seconds[engine] = workspace.export(model, engine)
-    workspace.prepare([model], engines, export_ours=False)
-
-    starts = {
-        name: engine
-        for engine in engines
-        for name in ([f"{OURS}, cold cache", f"{OURS}, warm cache"] if engine == OURS else [engine])
-    }
-    times: dict[str, list[float]] = {name: [] for name in starts}
-    for _ in range(ROUNDS):
-        note("Starting each engine")
-        # Our first start in a round fills the cache that our second reads.
-        with TemporaryDirectory() as cache:
-            fresh = replace(workspace, cache=Path(cache))
-            for name, engine in starts.items():
+    note(f"Starting each engine on {model}")
+    starts = {COLD: OURS} if OURS in engines else {}  # It fills the cache that the rest read.
+    starts |= {e: e for e in engines if Path(workspace.file(model, e)).exists()}
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in starts}
+    with TemporaryDirectory() as cache:
+        fresh = replace(workspace, cache=Path(cache))
+        for name in list(starts) + [name for name in starts if name != COLD] * (ROUNDS - 1):
+            engine = starts[name]
+            if sum(each["seconds"] for each in results[name]) < ENOUGH_SECONDS:
                 arguments = engine, fresh.file(model, engine), threads, fresh.example(model)
-                start = time.time()
-                result = fresh.call(measurements.first_result, *arguments)
-                times[name].append(result["clock"] - start)
-                report.errors[name] = max(result["error"], report.errors.get(name, 0.0))
-    report.first_result_seconds = {name: median(values) for name, values in times.items()}
-    return report
+                with sparing_peers(engine):
+                    start = time.time()
+                    result = fresh.call(measurements.first_result, *arguments)
+                    results[name].append(result | {"seconds": result["clock"] - start})
+    seconds, peaks, errors = (
+        {name: median(each[key] for each in taken) for name, taken in results.items() if taken}
+        for key in ("seconds", "peak_bytes", "error")
+    )
+    return Startup(model, threads, seconds, peaks, errors)
 
 
-def tables(report: Startup) -> list[Table]:
-    exports = {engine: times["export"] for engine, times in report.export_seconds.items()}
-    imports = {engine: times["import"] for engine, times in report.export_seconds.items()}
-    return [
-        _table(f"Exporting {report.model}", exports),
-        _table("Importing the exporter, after torch", imports),
-        _table(f"Start to first result, threads: {report.threads}", report.first_result_seconds),
-    ]
-
-
-def _table(title: str, seconds: dict[str, float]) -> Table:
-    table = figures_table(title, ["engine", "seconds", "share of ExecuTorch's"])
-    for name, value in seconds.items():
-        share = f"{value / seconds[BASELINE]:.3f}" if BASELINE in seconds else ""
-        table.add_row(name, f"{value:.3f}", share)
-    return table
+def tables(reports: Sequence[Startup]) -> list[Table]:
+    names = list(dict.fromkeys(name for report in reports for name in report.seconds))
+    headers = ["model", "threads", *names]
+    times = figures_table("Process start to first result, seconds", headers)
+    peaks = figures_table("Peak resident memory over three calls, MB", headers)
+    for each in reports:
+        row, taken = (each.model, str(each.threads)), each.seconds
+        times.add_row(*row, *(f"{taken[n]:.3f}" if n in taken else "" for n in names))
+        peaks.add_row(
+            *row, *(f"{each.peak_bytes[n] / 1e6:.0f}" if n in taken else "" for n in names)
+        )
+    return [times, peaks]

@@ -1,10 +1,18 @@
 """Tables in Markdown's shape, ready to paste into the docs."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
+
+
+class Findings(NamedTuple):
+    document: dict[str, Any]
+    tables: list[Table]
+    misses: list[str]
+    """The answers that were not PyTorch's."""
 
 
 def figures_table(title: str, headers: Sequence[str]) -> Table:

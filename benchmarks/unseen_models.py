@@ -6,12 +6,14 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from benchmarks.model_parts import Built, OneOutput, with_statistics
-
-
-class _Residual(nn.Sequential):
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + super().forward(x)
+from benchmarks.model_parts import (
+    Built,
+    OneOutput,
+    Residual,
+    SelfAttention,
+    feed_forward,
+    with_statistics,
+)
 
 
 class _Branches(nn.ModuleList):
@@ -26,29 +28,9 @@ class _SwapTimeAndChannels(nn.Module):
         return x.transpose(1, 2)
 
 
-class _SelfAttention(nn.Module):
-    def __init__(self, width: int, heads: int, causal: bool = False) -> None:
-        super().__init__()
-        self.heads, self.causal = heads, causal
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        query, key, value = (
-            project(x).unflatten(2, (self.heads, -1)).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
-        )
-        mixed = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=self.causal)
-        return self.out(mixed.transpose(1, 2).flatten(2))
-
-
 class _LastState(nn.GRU):
     def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
         return super().forward(x)[0][:, -1]
-
-
-def _feed_forward(width: int, activation: nn.Module) -> nn.Module:
-    expand, project = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
-    return _Residual(nn.LayerNorm(width), expand, activation, project)
 
 
 def _squeezenet() -> Built:
@@ -101,7 +83,7 @@ def _detector() -> Built:
 
     def stage(channels: int, width: int) -> nn.Module:
         half = width // 2
-        deep = nn.Sequential(unit(width, half), _Residual(unit(half, half), unit(half, half, 3)))
+        deep = nn.Sequential(unit(width, half), Residual(unit(half, half), unit(half, half, 3)))
         branches = _Branches([deep, unit(width, half)])
         return nn.Sequential(unit(channels, width, 3, 2), branches, unit(width, width))
 
@@ -119,7 +101,7 @@ def _matchboxnet() -> Built:
         along = nn.Conv1d(channels, channels, kernel, padding=padding, groups=channels, **options)  # type: ignore[arg-type]
         return nn.Sequential(along, nn.Conv1d(channels, width, 1), nn.BatchNorm1d(width), nn.ReLU())
 
-    blocks = (_Residual(separable(77, 77, k), separable(77, 77, k)) for k in (13, 15, 17))
+    blocks = (Residual(separable(77, 77, k), separable(77, 77, k)) for k in (13, 15, 17))
     ends = separable(77, 130, 29, dilation=2), nn.Conv1d(130, 35, 1)
     return with_statistics(
         nn.Sequential(separable(40, 77, 11, stride=2), *blocks, *ends), torch.randn(1, 40, 301)
@@ -135,10 +117,10 @@ def _conformer() -> Built:
         along = nn.Conv1d(width, width, 31, padding=15, groups=width), nn.BatchNorm1d(width)
         mix = nn.SiLU(), nn.Conv1d(width, width, 1)
         return nn.Sequential(
-            _feed_forward(width, nn.SiLU()),
-            _Residual(nn.LayerNorm(width), _SelfAttention(width, 4)),
-            _Residual(nn.LayerNorm(width), swap, *gate, *along, *mix, swap),
-            _feed_forward(width, nn.SiLU()),
+            feed_forward(width, nn.SiLU()),
+            Residual(nn.LayerNorm(width), SelfAttention(width, 4)),
+            Residual(nn.LayerNorm(width), swap, *gate, *along, *mix, swap),
+            feed_forward(width, nn.SiLU()),
             nn.LayerNorm(width),
         )
 
@@ -152,8 +134,8 @@ def _causal_text() -> Built:
     width, layers = 312, []
     for _ in range(4):
         layers += [
-            _Residual(nn.LayerNorm(width), _SelfAttention(width, 12, causal=True)),
-            _feed_forward(width, nn.GELU()),
+            Residual(nn.LayerNorm(width), SelfAttention(width, 12, causal=True)),
+            feed_forward(width, nn.GELU()),
         ]
     module = nn.Sequential(nn.Embedding(5003, width), *layers, nn.LayerNorm(width))
     return module, (torch.randint(5003, (1, 77)),)
@@ -179,7 +161,7 @@ def _temporal_convolutions() -> Built:
         convolution = nn.Conv1d(45, 45, 5, dilation=dilation)
         return nn.Sequential(past, convolution, nn.BatchNorm1d(45), nn.ReLU())
 
-    blocks = (_Residual(causal(step), causal(step)) for step in (1, 2, 4, 8))
+    blocks = (Residual(causal(step), causal(step)) for step in (1, 2, 4, 8))
     module = nn.Sequential(nn.Conv1d(12, 45, 1), *blocks, nn.Conv1d(45, 5, 1))
     return with_statistics(module, torch.randn(1, 12, 250))
 

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,16 @@ from typing import Any
 
 import click
 
-from benchmarks import exporters
+from benchmarks import child, exporters
 from benchmarks.engines import ENGINES, OURS
 
 # The largest error allowed, as a share of the largest output, by precision.
 TOLERANCES = {"fp32": 1e-4, "int8": 0.5}
 # Quantization's error depends on the model, so ours must also be near the best peer's.
 INT8_MARGIN = 2
+
+# Marks a file that a peer cannot export. Delete it to try again.
+_REFUSED = ".refused"
 
 # OpenVINO reports its use unless CI is true.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CI": "true"}
@@ -30,7 +33,7 @@ def note(text: str) -> None:
 
 def output_of(*command: object, environment: dict[str, str] | None = None) -> str:
     words = [str(word) for word in command]
-    child = subprocess.run(
+    process = subprocess.run(
         words,
         cwd=Path(__file__).parent.parent,
         env=os.environ | NO_TELEMETRY | (environment or {}),
@@ -38,12 +41,12 @@ def output_of(*command: object, environment: dict[str, str] | None = None) -> st
         text=True,
         errors="replace",
     )
-    if child.returncode:
+    if process.returncode:
         raise click.ClickException(
-            f"{' '.join(words)[:500]} ended with status {child.returncode}:\n"
-            + "\n".join(child.stderr.splitlines()[-20:])
+            f"{' '.join(words)[:500]} ended with status {process.returncode}:\n"
+            + "\n".join(process.stderr.splitlines()[-20:])
         )
-    return child.stdout
+    return process.stdout
 
 
 @contextmanager
@@ -77,22 +80,50 @@ class Workspace:
             allowed += [INT8_MARGIN * error for peer, error in errors.items() if OURS not in peer]
         return errors[engine] <= min(allowed)
 
-    def prepare(self, models: Iterable[str], engines: Iterable[str], export_ours: bool) -> None:
-        """Take PyTorch's answers afresh, and export the files that are missing."""
+    def prepare(self, models: Sequence[str], engines: Iterable[str], export_ours: bool) -> None:
+        """Write the files that are missing, and with `export_ours`, ours and PyTorch's answers."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        note("Running eager PyTorch")
-        self.call(exporters.write_examples, {model: self.example(model) for model in models})
-        for model in models:
-            for engine in engines:
-                stale = export_ours and ENGINES[engine].file_format.startswith(OURS)
-                if stale or not Path(self.file(model, engine)).exists():
-                    with sparing_peers(engine):
-                        self.export(model, engine)
+        examples = {m: self.example(m) for m in models}
+        if examples := {m: p for m, p in examples.items() if export_ours or not Path(p).exists()}:
+            note("Running eager PyTorch")
+            self.call(exporters.write_examples, examples)
+        for file_format, engine in {ENGINES[each].file_format: each for each in engines}.items():
+            stale = export_ours and file_format.startswith(OURS)
+            self.export(
+                [m for m in models if stale or not self._was_tried(self.file(m, engine))], engine
+            )
 
-    def export(self, model: str, engine: str) -> dict[str, float]:
-        note(f"Exporting {model} for {engine}")
-        file_format, path = ENGINES[engine].file_format, self.file(model, engine)
-        return self.call(exporters.export, model, self.precision, file_format, path)
+    def export(self, models: Sequence[str], engine: str) -> dict[str, dict[str, float]]:
+        """The seconds that each model took, of those that the engine can export."""
+        if models:
+            note(f"Exporting for {engine}, in {self.precision}: {', '.join(models)}")
+        file_format = ENGINES[engine].file_format
+        jobs = {m: [m, self.precision, file_format, self.file(m, engine)] for m in models}
+        seconds = self.call_each(engine, exporters.export, jobs)
+        for model in jobs.keys() - seconds.keys():
+            Path(self.file(model, engine) + _REFUSED).touch()
+        return seconds
+
+    def _was_tried(self, path: str) -> bool:
+        return Path(path).exists() or Path(path + _REFUSED).exists()
+
+    def call_each(
+        self, engine: str, function: Callable[..., Any], jobs: dict[str, list[Any]]
+    ) -> dict[str, Any]:
+        """The result of each job that succeeds. They share a process, since imports are slow."""
+        try:
+            where = function.__module__, function.__name__
+            outcomes = self.call(child.each, *where, jobs) if jobs else {}
+        except click.ClickException as crash:
+            if len(jobs) > 1:  # Find which of them ends the process.
+                alone = (self.call_each(engine, function, {name: jobs[name]}) for name in jobs)
+                return {name: result for results in alone for name, result in results.items()}
+            outcomes = {name: {"failure": crash.message} for name in jobs}
+        for name, outcome in outcomes.items():
+            with sparing_peers(engine):
+                if "failure" in outcome:
+                    raise click.ClickException(f"on {name}: {outcome['failure']}")
+        return {name: each["result"] for name, each in outcomes.items() if "result" in each}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a function in a new process, since an engine's idle threads spin."""

@@ -23,10 +23,12 @@ def test_error_is_a_share_of_the_largest_output():
 
 def test_ratios_are_multiples_of_our_time():
     heats = [
-        Heat("a", 1, {"rushlight": 1.0, "peer": 8.0}, limit_seconds=0.9),
-        Heat("b", 1, {"rushlight": 4.0, "peer": 2.0}, limit_seconds=0.4),
+        Heat("a", 1, {"rushlight": 1.0, "peer": 8.0, "other": 2.0}, limit_seconds=0.9),
+        Heat("b", 1, {"rushlight": 4.0, "peer": 2.0, "other": 8.0}, limit_seconds=0.4),
     ]
-    assert mean_ratios(heats) == pytest.approx({"peer": 2.0, "limit": 0.3})
+    assert mean_ratios(heats) == pytest.approx(
+        {"peer": 2.0, "other": 2.0, "best peer": 1.0, "limit": 0.3}
+    )
 
 
 def test_a_wrong_answer_fails_the_race_until_the_file_is_exported_again(tmp_path):

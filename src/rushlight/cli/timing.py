@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from time import perf_counter
 
-MINIMUM_CALLS = 5
 WARM_UP_SHARE = 0.25
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
+def time_calls(call: Callable[[], object], seconds: float, fewest: int = 5) -> list[float]:
     """Each call's duration over about `seconds`, after warming caches and waking threads."""
     _repeat(call, seconds * WARM_UP_SHARE, 1)
-    return _repeat(call, seconds, MINIMUM_CALLS)
+    return _repeat(call, seconds, fewest)
 
 
 def _repeat(call: Callable[[], object], seconds: float, minimum: int) -> list[float]:

@@ -1,0 +1,121 @@
+"""What a call costs, what a second thread does to small models, and what crowding does."""
+
+import multiprocessing
+import time
+import timeit
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import rushlight
+from benchmarks.engines import OURS
+from benchmarks.measurements import bind, relative_error
+from benchmarks.tables import Findings, figures_table
+from benchmarks.workspace import Workspace
+from rushlight.runtime.threads import usable_cores
+
+PAUSES = {"back to back": 0.0, "after a pause": 0.001}
+"""In seconds. A pause is long enough for the workers to fall asleep."""
+_TURNS = 6
+
+
+def calls(workspace: Workspace, models: Sequence[str], seconds: float) -> Findings:
+    costs = workspace.call(call_costs)
+    first = figures_table("A call on a trivial model", ["with", "microseconds"])
+    for name, cost in costs.items():
+        first.add_row(name, f"{cost * 1e6:.2f}")
+    jobs = {m: [workspace.file(m, OURS), workspace.example(m), seconds] for m in models}
+    results = workspace.call_each(OURS, second_thread, jobs)
+    second = figures_table("Microseconds on 1 / 2 threads (speed-up)", ["model", *PAUSES])
+    for model, result in results.items():
+        pairs = (result[name] for name in PAUSES)
+        second.add_row(model, *(f"{a * 1e6:.1f} / {b * 1e6:.1f} ({a / b:.2f}x)" for a, b in pairs))
+    document = {"call_seconds": costs, "second_thread": results}
+    return Findings(document, [first, second], _misses(workspace, results))
+
+
+def call_costs() -> dict[str, float]:
+    import torch
+
+    x, costs = torch.randn(2, 4), {}
+    for shapes, dynamic in {
+        "fixed": None,
+        "dynamic": ({0: torch.export.Dim("n", max=64)},),
+    }.items():
+        program = rushlight.export(torch.nn.ReLU(), (x,), dynamic_shapes=dynamic)
+        model = rushlight.load(program.buffer)
+        for kind, value in (("NumPy array", x.numpy()), ("torch tensor", x)):
+            np.testing.assert_array_equal(model(value), x.relu())
+            names = {"model": model, "value": value}
+            times = timeit.repeat("model(value)", number=200, repeat=200, globals=names)
+            costs[f"a {kind} of {shapes} shape"] = float(np.median(times)) / 200
+    return costs
+
+
+def second_thread(path: str, example: str, seconds: float) -> dict[str, Any]:
+    """Median times on one thread and on two, which take short turns."""
+    bound = [bind(OURS, path, threads, example) for threads in (1, 2)]
+    result: dict[str, Any] = {}
+    for name, pause in PAUSES.items():
+        times: list[list[float]] = [[], []]
+        for _, number in product(range(_TURNS), range(2)):
+            call, deadline = bound[number][0], time.perf_counter() + seconds / _TURNS / 2
+            while time.perf_counter() < deadline or not times[number]:
+                if pause:
+                    time.sleep(pause)
+                start = time.perf_counter()
+                call()
+                times[number].append(time.perf_counter() - start)
+        result[name] = [float(np.median(each)) for each in times]
+    return result | {"error": max(relative_error(call(), answer) for call, answer in bound)}
+
+
+def crowding(workspace: Workspace, models: Sequence[str], seconds: float) -> Findings:
+    cores = usable_cores()
+    counts = sorted({1, cores, 2 * cores, 4 * cores})
+    jobs = {m: [workspace.file(m, OURS), workspace.example(m), counts, seconds] for m in models}
+    results = workspace.call_each(OURS, throughputs, jobs)
+    table = figures_table(
+        f"Calls a second on {cores} cores (share of the best in the row)",
+        ["model", "processes", *(f"threads: {count}" for count in counts)],
+    )
+    for model, result in results.items():
+        for processes, rates in result["rates"].items():
+            table.add_row(model, processes, *(f"{r:.5g} ({r / max(rates):.0%})" for r in rates))
+    return Findings({"threads": counts, "crowding": results}, [table], _misses(workspace, results))
+
+
+def throughputs(path: str, example: str, counts: list[int], seconds: float) -> dict[str, Any]:
+    """By the number of processes, their calls a second together, for each count of threads."""
+    bound = [bind(OURS, path, threads, example) for threads in counts]
+    fork, rates = multiprocessing.get_context("fork"), {}
+
+    def work(call: Any, barrier: Any, results: Any) -> None:
+        call()
+        barrier.wait()
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds or not count:
+            call()
+            count += 1
+        results.put(count / elapsed)
+
+    def rate(processes: int, call: Any) -> float:
+        barrier, results = fork.Barrier(processes), fork.Queue()
+        for _ in range(processes):
+            fork.Process(target=partial(work, call, barrier, results), daemon=True).start()
+        return sum(results.get(timeout=seconds + 120) for _ in range(processes))
+
+    for processes in (1, 2):
+        rates[processes] = [rate(processes, call) for call, _ in bound]
+    return {"rates": rates, "error": max(relative_error(call(), answer) for call, answer in bound)}
+
+
+def _misses(workspace: Workspace, results: dict[str, Any]) -> list[str]:
+    return [
+        f"{OURS} on {model} by {result['error']:.1e}"
+        for model, result in results.items()
+        if not workspace.is_right(OURS, {OURS: result["error"]})
+    ]
