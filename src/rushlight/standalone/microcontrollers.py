@@ -41,7 +41,8 @@ _RV32 = _M4._replace(
     registers=22,
     dots=(Dot(None, 1, "int16", "int16", accumulates=False),),
     abi="ilp32",
-    tuning=(),
+    # Otherwise all of a tile's products are made before any is added, and they spill.
+    tuning=("+disable-latency-sched-heuristic",),
 )
 _RV32_FLOAT = _RV32._replace(name="imafc", features=(*_RV32.features, "f"), abi="ilp32f")
 

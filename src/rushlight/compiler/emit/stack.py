@@ -13,7 +13,7 @@ _HELPER_BYTES, _MATHS_BYTES = 96, 1024
 _HELPERS = ("__", "mem")
 
 _FUNCTION = re.compile(r'(?m)^\s*\.type\s+"?([^\s"]+)"?,[%@]function')
-_CALL = re.compile(r'(?m)^\s*(?:bl?(?:\.w)?|call|tail)\s+"?([^\s".][^\s"]*)')
+_CALL = re.compile(r'(?m)^\s*(?:bl?(?:\.w)?|call|tail)\s+(?:t0, )?"?([^\s".][^\s"]*)')
 
 
 def stack_bytes(module: ir.Module, target: Target, known: dict[str, int] | None = None) -> int:
