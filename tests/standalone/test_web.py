@@ -1,20 +1,14 @@
 """The WebAssembly package, under Node and in Chromium."""
 
 import json
-import os
-import queue
 import shutil
-import signal
-import subprocess
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from browser import visit
 from PIL import Image
 from standalone.programs import saved
 from standalone.running import check_files
@@ -85,26 +79,7 @@ def test_pictures_are_prepared_as_in_python(tmp_path):
 def use_demo(folder):
     """The status and the rows that demo.html shows."""
     shutil.copy(HERE / "browser.html", folder)
-    tool(folder, "chromium", "--version")
-    posted = queue.Queue()
-
-    class Handler(SimpleHTTPRequestHandler):
-        def do_POST(self):
-            posted.put(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        command = ["chromium", "--headless", "--disable-gpu", "--no-first-run", "--no-proxy-server"]
-        command += ["--disable-background-networking", "--disable-component-update"]
-        command += ["--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        command += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
-        address = f"http://127.0.0.1:{server.server_port}/browser.html"
-        with subprocess.Popen([*command, address], start_new_session=True) as browser:
-            try:
-                return posted.get(timeout=180)
-            finally:
-                os.killpg(browser.pid, signal.SIGKILL)
-                server.shutdown()
+    return visit(folder, "browser.html")
 
 
 @pytest.mark.parametrize("cpu", ["simd", "relaxed-simd"])

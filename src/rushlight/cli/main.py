@@ -243,6 +243,7 @@ def profile(**options: Any) -> None:
 
 @commands.command()
 @_model
+@click.option("--html", type=_PATH, help="Write a page with the graph, sizes and memory plan.")
 @_json
 def inspect(**options: Any) -> None:
     """Show a file's methods, operators and sizes.
@@ -252,6 +253,7 @@ def inspect(**options: Any) -> None:
     \b
     Examples:
       rushlight inspect resnet.pte
+      rushlight inspect resnet.pte --html resnet.html
       rushlight inspect resnet.pte --json
     """
     from rushlight.cli.inspect import inspect

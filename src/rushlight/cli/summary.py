@@ -1,5 +1,6 @@
-"""What `inspect` reports about a program, as JSON."""
+"""What `inspect` reports about a program, as JSON and as text."""
 
+import json
 from collections import Counter
 from dataclasses import asdict, astuple
 from typing import Any
@@ -11,6 +12,7 @@ from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import byte_size, numpy_dtype
 from rushlight.formats.span import Span
 
+_PROPERTY_WIDTH = 64
 _SCALARS = {schema.Int: "int", schema.Double: "float", schema.Bool: "bool", schema.String: "str"}
 
 
@@ -98,3 +100,18 @@ def _size(axis: int | Extent, info: MethodInfo, end: str) -> int:
     if isinstance(axis, int):
         return axis
     return axis.scale * getattr(info.symbols[axis.symbol], end) + axis.offset
+
+
+def port_text(port: dict[str, Any]) -> str:
+    if port["type"] != "tensor":
+        return port["type"] + (f" = {port['value']}" if "value" in port else "")
+    if "minimum" not in port:
+        return f"{port['dtype']}{port['shape']}" + (" at most" if port["dynamic"] else "")
+    bounds = zip(port["minimum"], port["shape"], strict=True)
+    axes = [str(high) if low == high else f"{low}..{high}" for low, high in bounds]
+    return f"{port['dtype']}[{', '.join(axes)}]"
+
+
+def property_text(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _PROPERTY_WIDTH else text[: _PROPERTY_WIDTH - 3] + "..."

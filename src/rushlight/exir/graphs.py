@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -131,7 +132,8 @@ def all_nodes(graph: Graph) -> list[Node]:
 
 def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack")
-    return next(reversed(stack.values()))[0] if stack else ""
+    path = next(reversed(stack.values()))[0] if stack else ""
+    return "" if path == _EMPTY_NN_MODULE_STACK_KEY else path  # torch's mark on nodes that it adds
 
 
 def place(node: Node) -> str:

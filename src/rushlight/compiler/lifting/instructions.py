@@ -14,7 +14,7 @@ from rushlight.formats.pte import ProgramFile
 
 STORE_ROW = "executorch_prim::et_copy_index.tensor"
 EMPTY = "aten::empty.out"
-_VIEW = "executorch_prim::et_view.default"
+VIEW = "executorch_prim::et_view.default"
 _BUILT_IN_NAMESPACES = (
     "aten::",
     "dim_order_ops::",
@@ -70,7 +70,7 @@ class Instructions:
         if isinstance(returned, schema.TensorList):
             listed = isinstance(values[others[-1]].val, schema.TensorList)
             return others[: len(others) - (1 if listed else len(returned.items))], returned.items
-        if name == _VIEW or not isinstance(returned, schema.Tensor):
+        if name == VIEW or not isinstance(returned, schema.Tensor):
             return others, [last]
         return others[:-1], [others[-1], *self.changed(call)]
 
