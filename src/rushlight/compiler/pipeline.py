@@ -20,6 +20,7 @@ from rushlight.compiler.passes.in_place import update_in_place
 from rushlight.compiler.passes.integer_products import multiply_integers
 from rushlight.compiler.passes.integer_storage import keep_integers
 from rushlight.compiler.passes.layout import lay_out
+from rushlight.compiler.passes.locality import fuse_depth_first, fuse_rows
 from rushlight.compiler.passes.memory import plan_weights
 from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
@@ -78,6 +79,8 @@ PASSES = (
     Pass("update_in_place", _each(update_in_place)),
     Pass("fold_constants", lambda g: fold_constants(g.methods, g.prepare), optional=False),
     Pass("lay_out", lambda g: lay_out(g.methods, g.prepare), optional=False),
+    Pass("fuse_depth_first", _each_for_target(fuse_depth_first)),
+    Pass("fuse_rows", _each_for_target(fuse_rows)),
 )
 
 
@@ -111,7 +114,9 @@ def compile_for_device(
     The methods' symbols start with `prefix`, and stay inside the library that they are linked in.
     They trade speed for memory as far as needed, or possible, to keep within `arena_limit`.
     """
-    graphs = _optimise(file, target, (), None)
+    # With a limit, the bands are chosen to fit it.
+    skip = () if arena_limit is None else ("fuse_depth_first", "fuse_rows")
+    graphs = _optimise(file, target, skip, None)
     weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target)
     if arena_limit is not None:

@@ -1,9 +1,10 @@
 """Chooses the kernels that carry out each step."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
+from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.expression import Expr
 from rushlight.compiler.ir.graph import (
     Effect,
@@ -14,12 +15,14 @@ from rushlight.compiler.ir.graph import (
     Step,
     Store,
     Tensor,
+    Together,
     Update,
     axes_for,
     formula_over,
 )
 from rushlight.compiler.ir.index import Axis, Index, clamp, minimum, product
 from rushlight.compiler.kernels.attention_products import DirectAttention, TiledAttention
+from rushlight.compiler.kernels.fused import Fused, Fusion
 from rushlight.compiler.kernels.integer_product import IntegerProduct
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.loops import Loops
@@ -64,7 +67,7 @@ class Chooser:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._kernels: dict[Nest | RowCall, list[Choice]] = {}
+        self._kernels: dict[Nest | RowCall | Fusion, list[Choice]] = {}
         self._known: dict[Step, list[Launch]] = {}
 
     def schedule(self, method: Method) -> list[list[Launch] | Effect]:
@@ -80,7 +83,7 @@ class Chooser:
                     group.append(launch)
                 else:
                     planned.append([launch])
-            if isinstance(step, Effect):
+            if isinstance(step, Effect) and not isinstance(step, Together):
                 planned.append(step)
         return planned
 
@@ -90,15 +93,46 @@ class Chooser:
         return self._known[step]
 
     def _launches(self, step: Step) -> list[Launch]:
-        if isinstance(step, Store):
+        if isinstance(step, Together):
+            found = [[self._fused(step)]]
+        elif isinstance(step, Store):
             parts = zip(step.variables, step.tensors, step.corners, strict=True)
             found = [self._launch(to, _copying(value, corner)) for to, value, corner in parts]
         else:
             found = [self._launch(step, step.definition)] if isinstance(step, Tensor) else []
         return [launch for launches in found for launch in launches if launch.tasks != 0]
 
-    def _launch(self, tensor: Tensor, definition: object) -> list[Launch]:
-        lowering = Lowering()
+    @cached_property
+    def _serial(self) -> "Chooser":
+        return Chooser(self.target._replace(threaded=False))
+
+    def _fused(self, step: Together) -> Launch:
+        lowering, members = Lowering(), []
+        lowering.tensors[step.whole[-1]] = 0  # it stands for the result
+        for part in step.parts:
+            for kernel, _, tasks in self._serial._launch(part, part.definition, lowering):
+                members.append((kernel, tasks))
+        own = (
+            n
+            for t, n in lowering.tensors.items()
+            if t.place and t.place.buffer.slot == Slot.SCRATCH
+        )
+        fusion = Fusion(
+            tuple(members), step.bands, step.carries, frozenset(own), step.scratch_bytes
+        )
+        if fusion not in self._kernels:
+            whole = (self.launches(each) for each in step.whole if each.operands)
+            kernel = Fused(
+                fusion, [launches[0].kernel for launches in whole if launches], self.target
+            )
+            self._kernels[fusion] = [(kernel, 1)]
+        ((kernel, _),) = self._kernels[fusion]
+        return Launch(kernel, lowering, kernel.task_count)
+
+    def _launch(
+        self, tensor: Tensor, definition: object, lowering: Lowering | None = None
+    ) -> list[Launch]:
+        lowering = lowering or Lowering()
         computation: Nest | RowCall
         match definition:
             case Formula() if tensor.count != 0:

@@ -5,7 +5,7 @@ part is computed once, in the outermost loop that determines it. An index that c
 gives a vector: whether that is a plain load follows from its algebra.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import reduce
 from operator import add, mul
@@ -92,6 +92,15 @@ class Evaluator:
         self._scopes: dict[Term, Scope] = {}
         self._values: dict[Term, Value] = {}
         self._pointers: dict[Read, Pointer] = {}
+
+    def knowing(self, symbols: Mapping[Symbol, Value], moved: Mapping[int, Value]) -> "Evaluator":
+        """An evaluator for this scope, in which symbols have values and operands are moved."""
+        operands = [
+            each + moved[n] if n in moved else each for n, each in enumerate(self._operands)
+        ]
+        inner = Evaluator(self.function, self._context, operands, self._fail)
+        inner._values = {each: value.astype(self._type(each)) for each, value in symbols.items()}
+        return inner
 
     def bind(self, value: Value, extent: Index) -> Index:
         """An index for a value that is known to be below `extent`."""

@@ -59,6 +59,12 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Operand) -> None:
         (self + position).store(value)
 
+    def move_from(self, source: "Pointer", size: int) -> None:
+        """Copy bytes, which may overlap."""
+        size_in_words, volatile = self.function.word(size), self.function.constant(False, BOOL)
+        name = f"llvm.memmove.p0.p0.i{8 * size_in_words.dtype.itemsize}"
+        self.function.call(name, self, source, size_in_words, volatile)
+
     def prefetch(self, near: bool = True) -> None:
         """Start to fetch this line, to the first cache or the second. Any address is safe."""
         options = (self.function.constant(each, INT32) for each in (0, 2 + near, 1))

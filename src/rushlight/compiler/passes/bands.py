@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     axis: Axis | None
     """None for a single row."""
     first: int
-    rows: int
+    rows: Index
 
 
 class Chain(NamedTuple):
@@ -59,7 +59,7 @@ class Chain(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.pieces[self.tensors[-1]].rows
+        return upper(self.pieces[self.tensors[-1]].rows)
 
     def band_bytes(self, buffer: Buffer, height: int) -> int:
         return self.reaches[buffer].rows(height) * self.pitches[buffer]
@@ -161,8 +161,11 @@ def chain_of(steps: Sequence[Step]) -> Chain | None:
     return Chain(tensors, pieces, reaches, pitches)
 
 
-def one_band(chain: Chain, height: int, band: Index) -> list[Tensor]:
-    """New tensors, which write `height` rows of the chain's result in its place."""
+def one_band(chain: Chain, height: int, band: Index, follows: Index = 0) -> list[Tensor]:
+    """New tensors, which write `height` rows of the chain's result in its place.
+
+    Where `follows` is 1, the borders are there already, moved up from the band before.
+    """
     made: dict[Tensor, Tensor] = {}
 
     @cache
@@ -181,8 +184,9 @@ def one_band(chain: Chain, height: int, band: Index) -> list[Tensor]:
             offset = place.offset - top * (chain.pitches[buffer] // tensor.dtype.itemsize)
             place = place._replace(buffer=window(buffer), offset=offset)
         if isinstance(definition, Formula):
-            cut = _cut(definition, chain.pieces[tensor], top, reach.rows(height))
-            definition = cut.map(partial(rewrite, rule=redirect))
+            kept = follows * max(reach.rows(height) - reach.step * height, 0)
+            part = cut(definition, chain.pieces[tensor], top + kept, reach.rows(height) - kept)
+            definition = part.map(partial(rewrite, rule=redirect))
         else:
             assert isinstance(definition, Assembly)
             definition = replace(definition, operands=tuple(made[t] for t in definition.operands))
@@ -190,7 +194,7 @@ def one_band(chain: Chain, height: int, band: Index) -> list[Tensor]:
     return list(made.values())
 
 
-def _cut(formula: Formula, piece: Piece, top: Index, rows: int) -> Formula:
+def cut(formula: Formula, piece: Piece, top: Index, rows: Index) -> Formula:
     """The formula over the part of its piece that lies within `rows` rows from `top`."""
     start = maximum(top - piece.first, 0)
     count = maximum(minimum(top + rows - piece.first, piece.rows) - start, 0)

@@ -113,7 +113,7 @@ class _Search:
         for tensor, piece in chain.pieces.items():
             reach = chain.reaches[buffer_of(tensor)]
             twice = (bands - 1) * max(reach.rows(height) - reach.step * height, 0)
-            added += self._work(tensor) * twice / piece.rows + bands * _LAUNCH
+            added += self._work(tensor) * twice / upper(piece.rows) + bands * _LAUNCH
         return added
 
 
