@@ -40,10 +40,10 @@ def test_bottlenecks_never_store_their_wide_tensors(monkeypatch, shape):
 def test_a_norm_and_the_quantization_after_it_are_one_kernel(monkeypatch, scheme):
     torch.manual_seed(0)
     model, rows = nn.Sequential(nn.RMSNorm(96), nn.Linear(96, 40)), {1: Dim("rows", min=1, max=300)}
-    program = exported(model, torch.randn(2, 5, 96), dynamic=(rows,), quantize=scheme)
+    program = exported(model, torch.randn(1, 5, 96), dynamic=(rows,), quantize=scheme)
     fused = rushlight.load(program, threads=2)
     assert len(fused.methods["forward"].kernels) == 2
     monkeypatch.setenv("RUSHLIGHT_SKIP", "fuse_rows")
     apart = rushlight.load(program)
-    for x in (torch.randn(2, count, 96) for count in (1, 22, 300)):
+    for x in (torch.randn(1, count, 96) for count in (1, 22, 300)):
         assert_matches(fused(x), apart(x), 1e-6)

@@ -60,12 +60,12 @@ def _is_transformed(tensor: Tensor) -> bool:
 
 
 def _height(chain: Chain, target: Target) -> int:
-    """The tallest band that takes half the cache, or 0 if not even one row would stay in it."""
+    """The tallest band that takes half the cache, or 0 if one row overflows even a shared one."""
 
     def size(height: int) -> int:
         return sum(chain.band_bytes(buffer, height) for buffer in chain.pitches)
 
-    if size(1) > 2 * target.cache_bytes or chain.rows < _LEAST_ROWS:
+    if size(1) > 16 * target.cache_bytes or chain.rows < _LEAST_ROWS:
         return 0
     heights = range(1, chain.rows // _LEAST_ROWS + 1)
     return max((each for each in heights if size(each) <= target.cache_bytes // 2), default=1)
@@ -115,9 +115,8 @@ def _row_axis(step: Step, earlier: dict[Tensor, Axis]) -> Axis | None:
     largest = max((whole, *formula.loads), key=lambda load: upper(load.tensor.count))
     assert largest.tensor.place is not None
     address = offset_of(largest.indices, largest.tensor.place.strides)
-    is_small = bool(earlier) and upper(largest.tensor.count) <= upper(
-        next(iter(earlier.values())).extent
-    )
+    widest = max((upper(each.count) for row in earlier for each in row.operands), default=0)
+    is_small = upper(largest.tensor.count) * _SHORTEST_ROW <= widest  # as statistics are
 
     def follows(load: Load, axis: Axis) -> bool:
         if (source := buffers.get(buffer_of(load.tensor))) is None:

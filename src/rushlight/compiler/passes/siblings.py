@@ -73,7 +73,12 @@ def _as_layer(tensor: Tensor) -> _Layer | None:
     if dot.reducer is not DOT or len(dot.axes) != 1 or dot.dtype != FLOAT32:
         return None
     batch, _, column = roles(formula.axes, *dot.operands)
-    if batch or column is not formula.axes[-1] or column.extent % _WHOLE_VECTORS != 0:
+    if (
+        batch
+        or column is None
+        or column is not formula.axes[-1]
+        or column.extent % _WHOLE_VECTORS != 0
+    ):
         return None
     biased, scale = arguments_of(operator.mul, formula.body) or (formula.body, _NO_SCALE)
     total, bias = arguments_of(operator.add, biased) or (biased, _NO_BIAS)
