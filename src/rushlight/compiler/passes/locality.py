@@ -5,7 +5,17 @@ from dataclasses import replace
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.expression import Load
-from rushlight.compiler.ir.graph import Bands, Carry, Given, Method, Step, Tensor, Together
+from rushlight.compiler.ir.graph import (
+    Assign,
+    Bands,
+    Carry,
+    Given,
+    Guard,
+    Method,
+    Step,
+    Tensor,
+    Together,
+)
 from rushlight.compiler.ir.index import Axis, ceil_divide, offset_of, upper
 from rushlight.compiler.kernels.arrangement import pace
 from rushlight.compiler.passes.bands import Chain, Piece, buffer_of, chain_of, cut, one_band
@@ -92,7 +102,8 @@ def fuse_rows(method: Method, target: Target) -> None:
     steps: list[Step] = []
     rows: dict[Tensor, Axis] = {}
     for step in method.steps:
-        if isinstance(step, Tensor) and step.definition == Given():
+        is_given = isinstance(step, Tensor) and step.definition == Given()
+        if is_given or (isinstance(step, Assign | Guard) and not step.operands):
             steps.append(step)
             continue
         if rows and (axis := _row_axis(step, rows)) is None:
