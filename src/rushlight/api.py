@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from rushlight.errors import ExportError
+from rushlight.errors import ExportError, needs_extra
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def require_torch() -> None:
     if find_spec("torch") is None:
-        raise ExportError('Exporting needs PyTorch. Install it: pip install "rushlight[export]"')
+        raise ExportError(needs_extra("exporting", "torch", "export"))
 
 
 def export(

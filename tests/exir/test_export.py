@@ -40,7 +40,7 @@ except rushlight.Error as error:
     print(error)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    assert b"rushlight[export]" in result.stdout
+    assert b".[export]" in result.stdout
 
 
 def test_progress_properties_and_module_paths():

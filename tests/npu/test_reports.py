@@ -63,7 +63,7 @@ def test_export_and_inspect_show_the_report(shell, picture):
     expected = namespace["build"]()[0](torch.tensor(picture)).detach()
     np.testing.assert_allclose(np.load("y.npy"), expected, atol=0.05)
     without = subprocess.run([sys.executable, "-c", program, "ai_edge_litert"], capture_output=True)
-    assert b'pip install "rushlight[npu]"' in without.stderr.splitlines()[-1]
+    assert b'pip install ".[npu]"' in without.stderr.splitlines()[-1]
 
 
 def test_the_options_for_a_board(shell, picture, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import rushlight
 from rushlight.cli.calls import arguments_to_time, bind, choose_method
 from rushlight.cli.printing import say_json, say_table, time_text
+from rushlight.cli.progress import abandonable, loading, waiting
 from rushlight.cli.timing import time_calls
 
 
@@ -22,13 +23,15 @@ def bench(
     as_json: bool,
 ) -> None:
     start = perf_counter()
-    loaded = rushlight.load(model, threads=threads, data=list(data) or None)
+    with loading():
+        loaded = rushlight.load(model, threads=threads, data=list(data) or None)
     load_seconds = perf_counter() - start
 
     chosen = choose_method(loaded, method)
     ports = chosen.signature.inputs
     arguments = arguments_to_time(ports, inputs, loaded.properties)
-    durations = time_calls(bind(chosen, arguments), seconds)
+    with abandonable(), waiting("Timing"):
+        durations = time_calls(bind(chosen, arguments), seconds)
     fastest, median, slow = np.percentile(durations, [0, 50, 90]).tolist()
     times = {"median": median, "fastest": fastest, "p90": slow, "load": load_seconds}
     # The count of multiply-adds holds at the largest shapes only.

@@ -6,6 +6,7 @@ from typing import Any
 
 from rushlight import standalone
 from rushlight.cli.printing import say, say_json, say_table, size_text
+from rushlight.cli.progress import waiting
 
 
 def list_targets() -> None:
@@ -19,7 +20,8 @@ def list_targets() -> None:
 def build(
     model: Path, target: str, output: Path, data: Sequence[Path], as_json: bool, **options: Any
 ) -> None:
-    report = standalone.build(model, target, output, data=list(data) or None, **options)
+    with waiting("Building"):
+        report = standalone.build(model, target, output, data=list(data) or None, **options)
     if as_json:
         return say_json(report._asdict() | {"files": list(map(str, report.files))})
     say(f"Built {report.name} for {report.target} ({report.cpu}) in {output}")

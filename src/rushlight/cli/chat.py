@@ -1,8 +1,9 @@
 """`rushlight chat`. Replies go to standard output, and everything else to standard error."""
 
+import io
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import click
 
 from rushlight import llm
-from rushlight.cli.printing import plain
+from rushlight.cli.printing import plain, say_json
+from rushlight.cli.progress import loading
 from rushlight.errors import InputError
 
 # Control characters but for tab and newline, and those that reorder the text around them.
@@ -30,12 +32,12 @@ def chat(
     tokenizer: Path | None,
     threads: int | None,
     data: Sequence[Path],
+    as_json: bool,
     **options: Any,
 ) -> None:
-    if sys.stderr.isatty():
-        _note(f"Loading {model}. The first time takes longer, to compile it.")
-    session = llm.load(model, threads, tokenizer, list(data) or None)
-    conversation = _Conversation(session, system, options)
+    with loading():
+        session = llm.load(model, threads, tokenizer, list(data) or None)
+    conversation = _Conversation(session, system, options, _reported if as_json else _shown)
     if prompt is not None:
         if conversation.answer(prompt).stop_reason is None:
             raise click.Abort
@@ -55,8 +57,14 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, session: llm.Session, system: str | None, options: dict[str, Any]) -> None:
-        self.session, self.options = session, options
+    def __init__(
+        self,
+        session: llm.Session,
+        system: str | None,
+        options: dict[str, Any],
+        show: Callable[[llm.Reply], llm.Reply],
+    ) -> None:
+        self.session, self.options, self.show = session, options, show
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []
         self.has_template = session.settings.chat_template is not None
@@ -69,13 +77,13 @@ class _Conversation:
         if not text.strip():
             raise InputError("the prompt is empty")
         if not self.has_template:
-            return _shown(self.session.generate(text, **self.options))
+            return self.show(self.session.generate(text, **self.options))
         asked = [*self.turns, {"role": "user", "content": text}]
         kept = self._fitting(asked)
         reply = self.session.chat([*self.opening, *kept], **self.options)
         if dropped := len(asked) - len(kept):
             _note(f"The context is full, so the oldest {dropped} messages are forgotten.")
-        if _shown(reply).text:
+        if self.show(reply).text:
             self.turns = [*kept, {"role": "assistant", "content": reply.text}]
         return reply
 
@@ -103,6 +111,21 @@ def _shown(reply: llm.Reply) -> llm.Reply:
     return reply
 
 
+def _reported(reply: llm.Reply) -> llm.Reply:
+    with suppress(KeyboardInterrupt):
+        list(reply)
+    counts = {"prompt": len(reply.prompt_tokens), "cached": reply.cached_tokens}
+    say_json(
+        {
+            "text": reply.text,
+            "stop_reason": reply.stop_reason,
+            "tokens": counts | {"reply": len(reply.tokens)},
+            "seconds": {"prefill": reply.prefill_seconds, "decode": reply.decode_seconds},
+        }
+    )
+    return reply
+
+
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401  # It gives `input` editing and history.
@@ -120,8 +143,8 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+    for line in io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape"):
+        yield line.rstrip("\n")
 
 
 def _note(line: str) -> None:

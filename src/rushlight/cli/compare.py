@@ -1,9 +1,12 @@
 """`rushlight compare`."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from rushlight.cli.printing import say, say_json, say_table
+from rushlight.cli.progress import waiting
 from rushlight.cli.sources import loaded_source, torch_messages
 from rushlight.errors import InputError
 from rushlight.formats.files import map_file
@@ -19,7 +22,8 @@ def compare(
     verbose: bool,
 ) -> None:
     map_file(model)  # A wrong name is refused before PyTorch loads.
-    with torch_messages(verbose):
+    log = sys.stderr if as_json else sys.stdout  # for whatever the model prints
+    with waiting("Comparing"), redirect_stdout(log), torch_messages(verbose):
         loaded = loaded_source(source)
         from rushlight import devtools
         from rushlight.cli.samples import Samples

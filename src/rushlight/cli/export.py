@@ -2,25 +2,25 @@
 
 import functools
 import os
+import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 import rushlight
 from rushlight.backends import tflite
 from rushlight.cli.files import check_destination
-from rushlight.cli.printing import plain, say, size_text
+from rushlight.cli.printing import say, say_json, size_text
+from rushlight.cli.progress import stages
 from rushlight.cli.sources import is_language_model, loaded_source, torch_messages
+from rushlight.cli.summary import delegation_summary
 from rushlight.errors import FileError
 from rushlight.formats.delegation import delegation_lines
-
-_SECONDS_BETWEEN_LINES = 5
 
 
 def export(
@@ -34,6 +34,7 @@ def export(
     allow_fallback: bool,
     host_graph: bool,
     external_weights: bool,
+    as_json: bool,
     verbose: bool,
 ) -> None:
     _check_quantization(quantize, calibration, keep_float)
@@ -42,7 +43,8 @@ def export(
         _misused("A .tflite file takes only the options for quantizing.")
     check_destination(output, ".tflite" if to_tflite else ".pte", [])
     start = time.perf_counter()
-    with _progress() as stage, torch_messages(verbose):
+    log = sys.stderr if as_json else sys.stdout  # for the stages, and whatever the model prints
+    with redirect_stdout(log), stages(log) as stage, torch_messages(verbose):
         stage(f"Loading {source}")
         options: dict[str, Any] = {
             "quantize": quantize,
@@ -81,10 +83,23 @@ def export(
             reports = delegation_lines(program.delegation)
         stage(f"Writing {output}")
         save(output)
+    size, seconds = output.stat().st_size, time.perf_counter() - start
+    if as_json:
+        written = {"file": str(output), "bytes": size, "seconds": seconds}
+        return say_json(written | _reports(program))
     for line in [*(program.quantization.lines() if program.quantization else ()), *reports]:
         say(line)
-    seconds = time.perf_counter() - start
-    say(f"Wrote {output} ({size_text(output.stat().st_size)}) in {seconds:.1f} s")
+    say(f"Wrote {output} ({size_text(size)}) in {seconds:.1f} s")
+
+
+def _reports(program: Any) -> dict[str, Any]:
+    quantization = {"quantization": program.quantization and asdict(program.quantization)}
+    if hasattr(program, "layouts"):
+        layouts = program.layouts.items()
+        named = {side: {name: each.name.lower() for name, each in x.items()} for side, x in layouts}
+        return quantization | {"layouts": named}
+    methods = program.delegation.items()
+    return quantization | {"delegation": {name: delegation_summary(x) for name, x in methods}}
 
 
 def _check_quantization(
@@ -131,35 +146,3 @@ def _samples(methods: dict[str, Any], path: Path, properties: dict[str, Any]) ->
         return own if len(methods) > 1 else path
 
     return {name: Samples(method, [place(name)], properties) for name, method in methods.items()}
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """A function to call as each stage starts. A terminal gets a clock for each; a log, a line.
-
-    What follows ": " in a stage's name is a count, which moves on within the one stage.
-    """
-    console = Console()
-    label = TextColumn("{task.description}", markup=False)
-    columns = SpinnerColumn(finished_text="✓"), label, TimeElapsedColumn()
-    progress = Progress(*columns, console=console, redirect_stderr=False)
-    current, next_line = "", 0.0
-
-    def finish() -> None:
-        for task in progress.task_ids:
-            progress.update(task, completed=1)
-
-    def stage(description: str) -> None:
-        nonlocal current, next_line
-        if current != (current := description.partition(": ")[0]):
-            finish()
-            progress.add_task("", total=1)
-            next_line = 0
-        progress.update(progress.task_ids[-1], description=plain(description))
-        if not console.is_interactive and time.monotonic() >= next_line:
-            say(description)
-            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-
-    with progress if console.is_interactive else nullcontext():
-        yield stage
-        finish()

@@ -53,6 +53,7 @@ def commands() -> None:
     Examples:
       rushlight export microsoft/resnet-50 -o resnet.pte
       rushlight run resnet.pte photo.jpg
+      rushlight build resnet.pte --target wasm32 -o web
     """
 
 
@@ -96,6 +97,7 @@ def commands() -> None:
     help="Leave out what lets an NPU's file run here.",
 )
 @click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
+@_json
 @_verbose
 def export(**options: Any) -> None:
     """Turn a PyTorch model into a .pte file.
@@ -171,6 +173,7 @@ def run(**options: Any) -> None:
 )
 @_threads
 @_data
+@_json
 def chat(**options: Any) -> None:
     """Talk with a language model.
 
@@ -181,6 +184,7 @@ def chat(**options: Any) -> None:
     Examples:
       rushlight chat chat.pte
       rushlight chat chat.pte --prompt "Why is the sky blue?" --max-tokens 100
+      rushlight chat chat.pte --json < messages.txt
     """
     from rushlight.cli.chat import chat
 
@@ -360,6 +364,10 @@ def main(prog_name: str | None = None) -> NoReturn:
         command = error.ctx.command_path if error.ctx else "rushlight"
         _fail(f"{error.format_message()} See `{command} --help`.", 2)
     except rushlight.Error as error:
+        _fail(str(error), 1)
+    except MemoryError:
+        _fail("there is not enough memory", 1)
+    except OSError as error:  # such as a full disk behind standard output
         _fail(str(error), 1)
     except click.Abort:
         _fail("interrupted", 130)

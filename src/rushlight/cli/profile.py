@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rushlight.cli.calls import arguments_to_time, bind, choose_method
 from rushlight.cli.printing import say_json, say_table, time_text
+from rushlight.cli.progress import abandonable, loading, waiting
 from rushlight.devtools import profiling
 from rushlight.devtools.profiling import Total
 from rushlight.errors import InputError
@@ -27,10 +28,12 @@ def profile(
 ) -> None:
     if trace and trace.suffix != ".json":  # `--trace model.pte` must not replace a model
         raise InputError(f"--trace takes the name of a .json file to write, not {trace}")
-    loaded = Model(Program(model, list(data) or None, threads, traced=True))
+    with loading():
+        loaded = Model(Program(model, list(data) or None, threads, traced=True))
     chosen, limits = choose_method(loaded, method), Limits(loaded.threads)
     arguments = arguments_to_time(chosen.signature.inputs, inputs, loaded.properties)
-    launches = profiling.profile(chosen, bind(chosen, arguments), limits, seconds)
+    with abandonable(), waiting("Timing"):
+        launches = profiling.profile(chosen, bind(chosen, arguments), limits, seconds)
     if trace:
         write_atomically(trace, json.dumps(profiling.timeline(chosen.name, launches)).encode())
 

@@ -11,6 +11,7 @@ import rushlight
 from rushlight.cli.calls import bind, choose_method, read_arguments
 from rushlight.cli.files import check_destination, write_arrays
 from rushlight.cli.printing import say, say_json
+from rushlight.cli.progress import abandonable, loading, waiting
 from rushlight.preprocessing.labels import Labels
 
 PREDICTIONS = 5
@@ -27,11 +28,13 @@ def run(
 ) -> None:
     if output:
         check_destination(output, ".npz", inputs)
-    loaded = rushlight.load(model, threads=threads, data=list(data) or None)
+    with loading():
+        loaded = rushlight.load(model, threads=threads, data=list(data) or None)
     labels = Labels.from_properties(loaded.properties)
     chosen = choose_method(loaded, method)
     arguments = read_arguments(chosen.signature.inputs, inputs, loaded.properties)
-    results = name_results(bind(chosen, arguments)())
+    with abandonable(), waiting("Running"):
+        results = name_results(bind(chosen, arguments)())
     if output:
         write_arrays(output, results)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, redirect_stderr
 from typing import TYPE_CHECKING
 
-from rushlight.errors import Error, ExportError
+from rushlight.errors import Error, ExportError, needs_extra
 
 if TYPE_CHECKING:
     from rushlight.sources import Source
@@ -32,9 +32,7 @@ def _needing_libraries() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ExportError(
-            f'exporting needs {error.name}: in Rushlight\'s clone, run pip install ".[export]"'
-        ) from error
+        raise ExportError(needs_extra("exporting", error.name, "export")) from error
 
 
 def torch_messages(verbose: bool) -> AbstractContextManager[None]:

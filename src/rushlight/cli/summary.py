@@ -64,11 +64,11 @@ def _method(file: ProgramFile, plan: schema.ExecutionPlan) -> dict[str, Any]:
         "operators": dict(operators.most_common()),
         "delegates": dict(delegates.most_common()),
         "planned_bytes": sum(plan.non_const_buffer_sizes[1:]),
-        **({"delegation": _delegation(info.delegation)} if info.delegation else {}),
+        **({"delegation": delegation_summary(info.delegation)} if info.delegation else {}),
     }
 
 
-def _delegation(report: Delegation) -> dict[str, Any]:
+def delegation_summary(report: Delegation) -> dict[str, Any]:
     return {"share": report.share, **asdict(report)}
 
 

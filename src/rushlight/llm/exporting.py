@@ -14,6 +14,7 @@ from rushlight.exir import ExecutorchProgramManager
 from rushlight.llm import checks
 from rushlight.llm.calibration import samples, scheme_for
 from rushlight.llm.decoder import Decoder
+from rushlight.llm.sampling import require_count
 from rushlight.llm.settings import SETTINGS, TOKENIZER, Settings
 from rushlight.llm.tokenizer import JsonTokenizer
 from rushlight.llm.tokenizer_files import default_sampling
@@ -45,6 +46,9 @@ def export(
         tokenizer = tokenizer or hugging_face.load_part(
             transformers.AutoTokenizer, name, "tokenizer"
         )
+        if os.path.exists(os.path.join(name, "generation_config.json")):
+            # With the weights, transformers would pass over a damaged one, and its stop tokens.
+            hugging_face.load_part(transformers.GenerationConfig, name, "generation_config.json")
         model = hugging_face.load_weights(transformers.AutoModelForCausalLM, name)
     elif not isinstance(model, transformers.GenerationMixin) or tokenizer is None:
         raise ExportError(
@@ -100,10 +104,13 @@ def _properties(model: Any, tokenizer: Any, context: int) -> dict[str, Any]:
     generation, template = model.generation_config, tokenizer.chat_template
     ends = generation.eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    for token in stops:
+        require_count("the model's eos_token_id", token)
+    template = template.get("default") if isinstance(template, dict) else template
     settings = Settings(
         context,
         sorted(stops),
-        template.get("default") if isinstance(template, dict) else template,
+        (template or "").removeprefix("\N{BYTE ORDER MARK}") or None,
         {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
         default_sampling(generation.to_dict()),
     )

@@ -1,11 +1,12 @@
 """Image classifiers, text classifiers and text encoders from a Hugging Face name or folder."""
 
+import os
 from typing import Any
 
 import torch
 import transformers
 
-from rushlight.errors import ExportError
+from rushlight.errors import ExportError, FileError
 from rushlight.preprocessing.labels import Labels
 from rushlight.sources.image_processors import picture_steps
 from rushlight.sources.source import Source
@@ -17,6 +18,8 @@ _EXAMPLE_LENGTH = 8
 
 
 def configuration(name: str) -> Any:
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):  # so it is no model's name
+        raise FileError(f"cannot read {name}: there is no such folder")
     return load_part(transformers.AutoConfig, name, "configuration")
 
 

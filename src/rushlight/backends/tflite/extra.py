@@ -3,13 +3,11 @@
 from importlib import import_module
 from typing import Any
 
-from rushlight.errors import UnsupportedError
+from rushlight.errors import UnsupportedError, needs_extra
 
 
 def require(module: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise UnsupportedError(
-            f'{purpose} needs {error.name}. Install it: pip install "rushlight[npu]"'
-        ) from error
+        raise UnsupportedError(needs_extra(purpose, error.name, "npu")) from error
