@@ -13,6 +13,14 @@ def private_cache(tmp_path_factory):
     os.environ["RUSHLIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def many_processors():
+    """Tests get all the threads that they ask for, however small the machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rushlight.runtime.threads.usable_processors", lambda: 256)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     if torch := sys.modules.get("torch"):

@@ -259,3 +259,11 @@ def test_any_form_of_a_tensor_gives_a_tensor(doubler, form):
 @pytest.fixture(scope="module")
 def doubler():
     return rushlight.load(exported(lambda x: 2 * x, torch.ones(3, 4)))
+
+
+def test_a_model_takes_no_more_threads_than_can_run(tmp_path):
+    (tmp_path / "model.pte").write_bytes(exported(lambda x: 2 * x, torch.ones(3, 4)))
+    code = """import os, rushlight, threading
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+print(rushlight.load("model.pte", threads=8).threads, threading.active_count())"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split() == [b"1"] * 2

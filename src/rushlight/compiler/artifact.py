@@ -142,6 +142,8 @@ class Entry(NamedTuple):
     """The name of each kernel that it runs, in order."""
     fullest: str = ""
     """The layer that needs the most of the arena."""
+    shares_work: bool = True
+    """Whether any kernel may be large enough to hand to the pool."""
     trace: Trace | None = None
 
 

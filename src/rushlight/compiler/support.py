@@ -39,9 +39,35 @@ class Bridge(IntEnum):
     CONTEXT = 1
     ARRAY_TYPE = 2
     COUNT = 3
-    ARGUMENTS = 4
+    PACE = 4
+    """The address of the method's `Pace`, or 0 if it never hands work to the pool."""
+    ARGUMENTS = 5
     """For each: its dtype object, its slot, its rank, then each size, or minus a slot for it."""
 
+
+class Pace(IntEnum):
+    """What a method's calls have taught about using the pool. It starts as zeros."""
+
+    STARTED = 0
+    ENDED = 1
+    HABITS = 2
+    """A `Habit` for calls that come back to back, and one for those that come after a pause."""
+
+
+class Habit(IntEnum):
+    SHAPES = 0
+    ALONE = 1
+    USUAL = 2
+    """The mean time of a call, taken the habitual way."""
+    PHASE = 3
+    WAIT = 4
+    """How much longer than others this phase lasts."""
+    SPENT = 5
+    CALLS = 6
+    SLOWEST = 7
+
+
+PACE_WORDS = Pace.HABITS + 2 * len(Habit)
 
 MISMATCH = -1
 """The bridge's status when an argument is not the array that the method expects."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rushlight.compiler.artifact import Port, Slot
-from rushlight.compiler.support import BRIDGE, MISMATCH
+from rushlight.compiler.support import BRIDGE, MISMATCH, PACE_WORDS
 from rushlight.errors import Error, ExecutionError, InputError
 from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
@@ -39,8 +39,8 @@ def _bridge_definition() -> np.ndarray:
     return np.array([ctypes.addressof(_NAME), support_library().address(BRIDGE), _METH_FASTCALL, 0])
 
 
-def _bridge(entry: int, context: np.ndarray, ports: Sequence[Port]) -> Callable[..., int]:
-    words = [entry, address_of(context), id(np.ndarray), len(ports)]
+def _bridge(code: int, context: np.ndarray, pace: int, ports: Sequence[Port]) -> Callable[..., int]:
+    words = [code, address_of(context), id(np.ndarray), len(ports), pace]
     for port in ports:
         pairs = zip(port.shape, port.size_slots, strict=True)
         sizes = [size if slot is None else -slot for size, slot in pairs]
@@ -81,7 +81,10 @@ class Method:
         self._blanks = [_blank_maker(port) for port in computed]
         self._results_are_final = all(_is_plain_array(port) for port in self._results)
         arrays = [port for port in signature.inputs if port.dtype is not None]
-        self._native = _bridge(executable.library.address(entry.symbol), context, arrays + computed)
+        self._pace = np.zeros(PACE_WORDS, np.int64)
+        pace = address_of(self._pace) if entry.shares_work and executable.threads > 1 else 0
+        code = executable.library.address(entry.symbol)
+        self._native = _bridge(code, context, pace, arrays + computed)
         self._parameters = Parameters(signature, name)
         self._direct = self._parameters.are_arrays and not signature.mutations
         self._has_numpy_types = all(dtype_named(p.dtype or "").isbuiltin == 1 for p in arrays)

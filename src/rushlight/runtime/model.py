@@ -48,6 +48,6 @@ def load(
 
     `data` names one or more `.ptd` files. The default is the one with the program's stem, or else
     the only one in its folder. `threads` defaults to the physical cores that the process may use,
-    and `target` to the fastest that the processor can run.
+    and is capped at its processors. `target` defaults to the fastest that this one can run.
     """
     return Model(Program(source, data, threads, target))

@@ -83,19 +83,24 @@ def thread_count(requested: int | None) -> int:
         raise InputError(
             f"threads must be a whole number from 1 to {MOST_THREADS}, not {requested!r}"
         )
-    return int(requested)
+    return min(int(requested), usable_processors())  # More would only wait for each other.
 
 
-def usable_cores() -> int:
-    """The physical cores that this process may run on, within its container's quota."""
+def usable_processors() -> int:
+    """How many threads this process can run at once, within its container's quota."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    processors = os.sched_getaffinity(0)
-    count = len(processors)
-    with suppress(OSError):
-        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        count = len({Path(siblings.format(number)).read_text() for number in processors})
+    count = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+def usable_cores() -> int:
+    """As `usable_processors`, with those that share a physical core counted once."""
+    with suppress(OSError, AttributeError):
+        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cores = {Path(siblings.format(number)).read_text() for number in os.sched_getaffinity(0)}
+        return min(len(cores), usable_processors())
+    return usable_processors()

@@ -7,15 +7,19 @@ from enum import IntEnum
 
 from llvmlite import ir
 
+from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT32, INT64
+from rushlight.compiler.emit.pacing import add_pacing
+from rushlight.compiler.emit.tracing import read_clock
 from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
+from rushlight.compiler.language.memory import Pointer, Variable, stack_array
 from rushlight.compiler.language.values import Value
 from rushlight.compiler.support import BRIDGE, MISMATCH, Bridge
 from rushlight.compiler.target import Target
 
 _HEADER = object.__basicsize__ // 8
 _ROW_MAJOR_AND_ALIGNED = 0x101
+_MIXER = 1_000_003
 
 
 class _Array(IntEnum):
@@ -45,6 +49,7 @@ def add_bridge(module: ir.Module, target: Target) -> None:
 
     expect(count.eq(description[Bridge.COUNT]))
     cursor = Variable(function.constant(int(Bridge.ARGUMENTS)))
+    shapes = Variable(function.constant(0))
     with function.loop(0, count) as number:
         array = Pointer.at(Pointer.at(arguments, INT64)[number], INT64)
         expect(array[_Array.TYPE].eq(description[Bridge.ARRAY_TYPE]))
@@ -60,8 +65,27 @@ def add_bridge(module: ir.Module, target: Target) -> None:
             expect((fixed < 0) | size.eq(fixed))
             with function.when(fixed < 0):
                 context[-fixed] = size
+                shapes.set(shapes.get() * _MIXER + size)
         cursor.set(cursor.get() + rank + 3)
     thread = function.call("PyEval_SaveThread", returns=INT64)
-    status = function.call(description[Bridge.ENTRY], context, returns=INT64)
+    status = _paced_call(function, description, context, shapes.get())
     function.call("PyEval_RestoreThread", thread)
     answer(status)
+
+
+def _paced_call(function: Function, description: Pointer, context: Pointer, shapes: Value) -> Value:
+    choose, learn, alone = add_pacing(function.module, function.target)
+    pace, parallel = description[Bridge.PACE], context[Slot.PARALLEL]
+    clock = stack_array(function, INT64, 2)
+
+    def now() -> Value:
+        read_clock(function, clock)
+        return clock[0] * 10**9 + clock[1]
+
+    with function.when(pace.ne(0)), function.when(function.call(choose, pace, now(), shapes).ne(0)):
+        context[Slot.PARALLEL] = function.address_of(alone)
+    status = function.call(description[Bridge.ENTRY], context, returns=INT64)
+    with function.when(pace.ne(0)):
+        function.call(learn, pace, now())
+        context[Slot.PARALLEL] = parallel
+    return status

@@ -199,6 +199,7 @@ class _EntryWriter:
             weight_bytes=sum(buffer.size for buffer in weights_of(method)),
             kernels=tuple(each.name for each in self._kernels if not each.is_alternative),
             fullest=self._arena.fullest,
+            shares_work=any(upper(each.work) >= _WORTH_THREADS for each in self._kernels),
             trace=self._trace,
         )
 

@@ -18,6 +18,8 @@ from rushlight.compiler.target import Target
 _CHUNKS_PER_THREAD = 8
 _SPINS = 2000
 """Some tens of microseconds: longer than the gap between kernels, short on a shared core."""
+_SPINS_PER_YIELD = 128
+"""A few microseconds. A thread that gives way while idle is seldom stopped in mid-chunk."""
 
 
 def add_pool(module: ir.Module, target: Target, public: bool = True) -> tuple[Function, Function]:
@@ -38,7 +40,10 @@ def _fields(claim: Value) -> tuple[Value, Value, Value]:
     return claim & 0xFFFF, (claim >> 16) & 0xFFFF, claim >> 32
 
 
-def _pause(function: Function) -> None:
+def _pause(function: Function, spins: Variable) -> None:
+    spins.set(spins.get() + 1)
+    with function.when((spins.get() % _SPINS_PER_YIELD).eq(0)):
+        function.call("sched_yield", returns=INT32)
     if function.target.architecture == "x86_64":
         function.call("llvm.x86.sse2.pause")
     elif function.target.architecture == "aarch64":
@@ -106,10 +111,7 @@ def _parallel(function: Function, drain: Function) -> None:
     with function.forever() as finished:
         with function.when((pool + Pool.UNFINISHED).atomic_load().eq(0)):
             function.jump(finished)
-        _pause(function)
-        spins.set(spins.get() + 1)
-        with function.when(spins.get() > _SPINS):  # the thread that is late may need this core
-            function.call("sched_yield", returns=INT32)
+        _pause(function, spins)
     (pool + Pool.BUSY).atomic("xchg", 0)
     function.finish()
 
@@ -124,8 +126,7 @@ def _work(function: Function, drain: Function) -> None:
         with function.when(first < end):
             function.call(drain, address, me, threads)
             spins.set(0)
-        _pause(function)
-        spins.set(spins.get() + 1)
+        _pause(function, spins)
         with function.when(spins.get() > _SPINS):
             spins.set(0)
             (worker + Worker.ASLEEP).atomic("xchg", 1)

@@ -16,6 +16,12 @@ from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.target import Target
 
 
+def read_clock(function: Function, words: Pointer) -> None:
+    """Store the seconds, and then the nanoseconds."""
+    clock = function.constant(time.CLOCK_MONOTONIC, INT32)
+    function.call("clock_gettime", clock, words, returns=INT32)
+
+
 def add_marker(module: ir.Module, target: Target) -> Function:
     """(the trace's two words, span, multiply-adds, bytes): append a `Mark` if there is room."""
     function = Function(module, target, "mark", 4)
@@ -24,8 +30,7 @@ def add_marker(module: ir.Module, target: Target) -> Function:
     with function.when(cursor[0] < end):
         mark = Pointer.at(cursor[0], INT64)
         mark[Mark.SPAN], mark[Mark.MULTIPLY_ADDS], mark[Mark.BYTES] = facts
-        clock = function.constant(time.CLOCK_MONOTONIC, INT32)
-        function.call("clock_gettime", clock, mark + Mark.SECONDS, returns=INT32)
+        read_clock(function, mark + Mark.SECONDS)
         cursor[0] = (mark + len(Mark)).address()
     function.finish()
     return function
