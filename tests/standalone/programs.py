@@ -45,7 +45,7 @@ class Rare(nn.Module):
         return (
             (x * 1e6).sin() + x.abs().pow(x) + x.lgamma() + x.fmod(0.3) + (x * 9).round(),
             wide.exp() + wide.erf() + wide.atan2(wide + 1) + wide.floor(),
-            torch.complex(x, -x).exp(),
+            torch.complex(x, -x).exp() + torch.complex(x, x + 1).sqrt() ** torch.complex(-x, x / 2),
             (wide * 1e15).long() // 1_000_003,
         )
 

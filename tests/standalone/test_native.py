@@ -79,7 +79,8 @@ def test_cmake_finds_both_libraries_from_c_and_cpp(tmp_path):
 # Every platform's C library has these, and none of them allocates.
 SYSTEM = re.compile(
     r"pthread_\w+|sched_yield|mem(set|cpy)|(__)?bzero|getauxval|sysctlbyname|dyld_stub_binder"
-    r"|(sin|cos|exp|pow|erf|lgamma|fmod|atan2|floor|rint|lrint|hypot|log)f?|_GLOBAL_OFFSET_TABLE_"
+    r"|(sin|cos|exp|pow|erf|lgamma|fmod|atan2|floor|rint|lrint|hypot|log|csqrt|cpow)f?"
+    r"|_GLOBAL_OFFSET_TABLE_"
 )
 
 

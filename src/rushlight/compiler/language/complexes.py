@@ -4,9 +4,10 @@ import math
 
 from llvmlite import ir
 
-from rushlight.compiler.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64
+from rushlight.compiler.dtypes import COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, INT64
 from rushlight.compiler.language import maths
 from rushlight.compiler.language.maths import costs, libm
+from rushlight.compiler.language.memory import stack_array
 from rushlight.compiler.language.values import Value, aligned, joined, parts, vector, where
 
 
@@ -80,18 +81,32 @@ def log1p(z: Value) -> Value:
 def from_library(name: str, *operands: Value) -> Value:
     """C's function of `double complex`, which has PyTorch's branch cuts and special values."""
     values = aligned(*operands)
-    first, function = values[0], values[0].function
-    given = [part for value in values for part in parts(value.astype(COMPLEX128))]
-    # The 64-bit calling conventions pass and return such a number as two doubles.
-    double, symbol = ir.DoubleType(), f"c{name}"
-    signature = ir.FunctionType(ir.LiteralStructType([double] * 2), [double] * len(given))
-    callee = function.module.globals.get(symbol) or ir.Function(function.module, signature, symbol)
+    given = [parts(value.astype(COMPLEX128)) for value in values]
     pairs = [
-        function.builder.call(callee, [part.lane(number).llvm for part in given])
-        for number in range(first.lanes)
+        _call(f"c{name}", [part.lane(number) for pair in given for part in pair])
+        for number in range(values[0].lanes)
     ]
-    x, y = (
-        vector([Value(function, function.builder.extract_value(p, side), FLOAT64) for p in pairs])
-        for side in range(2)
-    )
-    return joined(x, y).astype(first.dtype)
+    x, y = (vector([pair[side] for pair in pairs]) for side in range(2))
+    return joined(x, y).astype(values[0].dtype)
+
+
+def _call(symbol: str, given: list[Value]) -> list[Value]:
+    """The parts of the result, from those of the operands, by the target's calling convention."""
+    function = given[0].function
+    target, builder = function.target, function.builder
+    if target.word == INT64 or target.triple.endswith("eabihf"):  # all in float registers
+        double = ir.DoubleType()
+        signature = ir.FunctionType(ir.LiteralStructType([double] * 2), [double] * len(given))
+        module = function.module
+        callee = module.globals.get(symbol) or ir.Function(module, signature, symbol)
+        pair = builder.call(callee, [part.llvm for part in given])
+        return [Value(function, builder.extract_value(pair, side), FLOAT64) for side in range(2)]
+    # The result's address comes first. Arm then passes the operands, and others their addresses.
+    cells = stack_array(function, FLOAT64, 2 + len(given))
+    if target.is_cortex_m:
+        function.call(symbol, cells, *given)
+    else:
+        for number, part in enumerate(given, 2):
+            cells[number] = part
+        function.call(symbol, *(cells + start for start in range(0, 2 + len(given), 2)))
+    return [cells[0], cells[1]]
