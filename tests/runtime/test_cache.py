@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ from oracle import assert_matches, exported
 
 import rushlight
 from rushlight.compiler import pipeline
-from rushlight.runtime import cache
+from rushlight.compiler.ir import graph
+from rushlight.runtime import cache, compiling
 
 X = torch.arange(6.0)
 
@@ -73,3 +75,16 @@ def test_the_least_recently_used_entry_goes_first(programs, folder, monkeypatch)
     rushlight.load(programs[1])
     (kept,) = folder.iterdir()
     assert kept != old
+
+
+def test_a_compile_leaves_nothing_behind(programs, folder, monkeypatch):
+    monkeypatch.setattr(compiling, "_LARGE_WEIGHTS", -1)
+    thresholds, before = gc.get_threshold(), graphs()
+    for number, program in enumerate(programs, 1):  # LLVM still works after its pages are dropped
+        monkeypatch.setenv("RUSHLIGHT_SKIP", "canonicalise")
+        assert_matches(rushlight.load(program)(X), X + number)
+    assert gc.get_threshold() == thresholds and graphs() <= before
+
+
+def graphs():
+    return sum(type(each) is graph.Tensor for each in gc.get_objects())

@@ -118,12 +118,14 @@ class Program:
         file = self.file  # a bad file is refused before the compiler is imported
 
         from rushlight.compiler.pipeline import compile_program
+        from rushlight.runtime.compiling import compile_frugally
 
         def show(stage: str, text: str) -> None:
             if stage in shown or "all" in shown:
                 print(f"--- after {stage}\n{text}", file=sys.stderr)
 
-        return compile_program(file, self.target, skip, show if any(shown) else None, self._traced)
+        options = skip, show if any(shown) else None, self._traced
+        return compile_frugally(lambda: compile_program(file, self.target, *options))
 
     def require_data_used(self) -> None:
         """To be called once the weights have been read."""

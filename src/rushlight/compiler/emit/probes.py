@@ -7,7 +7,7 @@ import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32, INT32, INT64
 from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.dot import _reinterpreted, dot, opening
+from rushlight.compiler.language.dot import dot, opening, reinterpreted
 from rushlight.compiler.language.function import Function
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, multiply_add
@@ -40,7 +40,7 @@ def _multiply_integers(function: Function, form: Dot) -> None:
     seed = rounds.astype(INT32)
 
     def operand(bits: Value, dtype: str) -> Value:
-        return _reinterpreted(bits, np.dtype(dtype)).pick(range(lanes // form.rows * form.depth))
+        return reinterpreted(bits, np.dtype(dtype)).pick(range(lanes // form.rows * form.depth))
 
     right = operand(seed.broadcast(lanes), form.right)
     chains = range(_chains(function.target))

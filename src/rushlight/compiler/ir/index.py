@@ -7,7 +7,7 @@ An index is an int, or a polynomial over atoms whose ranges are known. A remaind
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from rushlight.compiler.ir.term import Term, Variable, free
 
@@ -16,7 +16,20 @@ Monomial: TypeAlias = tuple["Atom", ...]
 Terms: TypeAlias = dict[Monomial, int]
 
 # A model's layers repeat the same arithmetic, on terms that are interned and so cheap to look up.
-_remembered = lru_cache(maxsize=8192, typed=True)
+T = TypeVar("T")
+
+_memories: list[Any] = []
+
+
+def _remembered(function: Callable[..., T]) -> Callable[..., T]:
+    _memories.append(lru_cache(maxsize=8192, typed=True)(function))
+    return _memories[-1]
+
+
+def forget_results() -> None:
+    """A remembered index may read a tensor, and so keep a whole graph alive."""
+    for memory in _memories:
+        memory.cache_clear()
 
 
 class Symbolic(Term):

@@ -15,7 +15,7 @@ WIDENING_DEPTH = 32
 """The products of bytes and nibbles that a pair of int16 sums can hold."""
 
 
-def _reinterpreted(value: Value, dtype: DType) -> Value:
+def reinterpreted(value: Value, dtype: DType) -> Value:
     lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
     bits = value.function.builder.bitcast(value.llvm, llvm_type(dtype, lanes))
     return Value(value.function, bits, dtype, lanes)
@@ -27,7 +27,7 @@ def left_operand(form: Dot, rows: list[Pointer], lanes: int) -> Value:
         return rows[0].load(form.depth)
     word = np.dtype(f"i{form.depth * rows[0].dtype.itemsize}")
     runs = vector([row.cast(word).load() for row in rows])
-    return _reinterpreted(runs.broadcast(lanes // form.rows), rows[0].dtype)
+    return reinterpreted(runs.broadcast(lanes // form.rows), rows[0].dtype)
 
 
 def right_operand(form: Dot, weights: Pointer, lanes: int) -> Value:
@@ -53,7 +53,7 @@ def _scalar_dot(form: Dot, total: Value, left: Value, right: Value) -> Value:
     if not form.by_words:
         signed = adding = in_order = total.function.constant(0, INT32)
         return call(form.intrinsic, signed, adding, in_order, total, left, right)
-    pairs = _reinterpreted(left, INT32)
+    pairs = reinterpreted(left, INT32)
     for number, word in enumerate((right, intrinsic("fshr", right, right, 8))):
         total = call(form.intrinsic, pairs.lane(number), call("llvm.arm.sxtb16", word), total)
     return total
@@ -64,7 +64,7 @@ def opening(form: Dot, starts: list[Value], lanes: int) -> Value:
     if form.rows > 1:
         return vector([start for start in starts for _ in range(lanes // form.rows)])
     spread = starts[0].broadcast(lanes)
-    return _reinterpreted(spread, INT16) if form.widening else spread
+    return reinterpreted(spread, INT16) if form.widening else spread
 
 
 def as_start(start: Value) -> Value:
@@ -101,9 +101,9 @@ def by_row(form: Dot, totals: list[Value]) -> list[list[Value]]:
         ]
     if form.rows == 1:
         return [totals]
-    halves = [_reinterpreted(total, np.dtype(np.int64)) for total in totals]
+    halves = [reinterpreted(total, np.dtype(np.int64)) for total in totals]
     pairs = list(zip(halves[::2], halves[1::2], strict=True))
     return [
-        [_reinterpreted(vector([a.lane(row), b.lane(row)]), INT32) for a, b in pairs]
+        [reinterpreted(vector([a.lane(row), b.lane(row)]), INT32) for a, b in pairs]
         for row in range(form.rows)
     ]
