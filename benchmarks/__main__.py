@@ -50,11 +50,12 @@ class Choices(NamedTuple):
 
 
 def _misses(workspace: Workspace, results: Sequence[Any]) -> list[str]:
+    """Our own wrong answers. A peer's is only marked in the table."""
     return [
         f"{engine} on {result.model} by {error:.1e} (threads: {result.threads})"
         for result in results
         for engine, error in result.errors.items()
-        if not workspace.is_right(engine, result.errors)
+        if (engine == OURS or engine not in PEERS) and not workspace.is_right(engine, result.errors)
     ]
 
 
@@ -203,8 +204,8 @@ def main(
     standalone        Built libraries: C against Python, and Node against onnxruntime-web.
     microcontrollers  Code, RAM and executed instructions on QEMU's boards.
 
-    Repeat -m, -g, -e and -t to choose others, and -p to race in both precisions. An answer that
-    is not eager PyTorch's fails the run.
+    Repeat -m, -g, -e and -t to choose others, and -p to race in both precisions. An answer of ours
+    that is not eager PyTorch's fails the run.
     """
     if len(rest["precisions"]) > 1 and task not in ("race", "cross", "prepare"):
         raise click.UsageError(f"{task} takes one precision")

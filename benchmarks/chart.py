@@ -37,6 +37,7 @@ def draw(races: dict[str, dict[int, list[Heat]]]) -> str:
     for number, (name, colour) in enumerate(_PEERS.values()):
         _add(svg, "rect", x=130 * number, y=29, width=12, height=12, fill=colour)
         _text(svg, 130 * number + 18, 40, name)
+    _text(svg, 130 * len(_PEERS), 40, f"Bars stop at {_LONGEST}x")
     for row, model in enumerate([*models, "geometric mean"]):
         weight = "600" if row == len(models) else "400"
         _text(

@@ -3,7 +3,6 @@
 import gc
 import json
 import sys
-import traceback
 from importlib import import_module
 from typing import Any
 
@@ -14,8 +13,8 @@ def each(module: str, function: str, jobs: dict[str, list[Any]]) -> dict[str, di
     for name, arguments in jobs.items():
         try:
             outcomes[name] = {"result": getattr(import_module(module), function)(*arguments)}
-        except Exception:
-            outcomes[name] = {"failure": traceback.format_exc()[-2000:]}
+        except Exception as error:
+            outcomes[name] = {"failure": " ".join(f"{type(error).__name__}: {error}".split())[:400]}
         gc.collect()  # so that one model's threads and memory are gone before the next
     return outcomes
 

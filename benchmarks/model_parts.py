@@ -32,6 +32,18 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
+class Branches(nn.ModuleList):
+    """Each reads the same input, and their channels are joined."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([branch(x) for branch in self], 1)
+
+
+class SwapTimeAndChannels(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.transpose(1, 2)
+
+
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int, causal: bool = False) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from torch import nn
 from benchmarks.model_parts import Built, OneOutput, TextEncoder, with_statistics
 from benchmarks.synthetic_models import DEPTHS, MATMULS, SMALL
 from benchmarks.unseen_models import UNSEEN
+from benchmarks.varied_models import VARIED
 
 
 class _Translator(nn.Module):
@@ -202,7 +203,7 @@ _BATCHES: dict[str, Callable[..., Built]] = {
     "minilm_11_tokens": partial(_minilm, 1, 11),
     "minilm_16_tokens_x8": partial(_minilm, 8, 16),
 }
-_GROUPS = {"main": _MAIN, "wider": _WIDER, "unseen": UNSEEN, "batches": _BATCHES}
+_GROUPS = {"main": _MAIN, "wider": _WIDER, "varied": VARIED, "unseen": UNSEEN, "batches": _BATCHES}
 _GROUPS |= {"small": SMALL, "matmuls": MATMULS, "depths": DEPTHS}
 MODELS = {name: make for group in _GROUPS.values() for name, make in group.items()}
 GROUPS = {name: list(group) for name, group in _GROUPS.items()}

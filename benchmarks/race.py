@@ -28,6 +28,8 @@ class Heat:
     limit_seconds: float | None = None
     # The peers that gave no time, and at which step.
     failures: dict[str, str] = field(default_factory=dict)
+    # The engines whose answers are too far from PyTorch's. Their times still count.
+    wrong: list[str] = field(default_factory=list)
 
     def ratios(self) -> dict[str, float]:
         """Each peer's time, the best of them, and the hardware limit, as multiples of ours."""
@@ -64,6 +66,8 @@ def run(
                 heat.errors[engine] = max(result["error"], heat.errors.get(engine, 0.0))
             else:
                 heat.failures[engine] = "cannot run" if model in jobs else "cannot export"
+    for heat in heats.values():
+        heat.wrong = [each for each in heat.errors if not workspace.is_right(each, heat.errors)]
     if OURS in engines:
         paths = {model: workspace.file(model, OURS) for model in models}
         limits = workspace.call(measurements.hardware_limits, paths, threads, workspace.precision)
@@ -109,6 +113,7 @@ def table(heats: Sequence[Heat], precision: str) -> Table:
             heat.failures.get(engine)
             or f"{heat.seconds[engine] * 1e3:.4g}"
             + (f" ({ratios[engine]:.2f}x)" if engine in ratios else "")
+            + ", wrong answer" * (engine in heat.wrong)
             for engine in engines
         ]
         peers = sorted(error for engine, error in heat.errors.items() if engine != OURS)

@@ -30,7 +30,7 @@ def latency(engine, path, *rest):
         raise ValueError("no such layer")
     if engine == "onnxruntime" and "fatal" in Path(path).name:
         raise SystemExit
-    return {"seconds": 1.0 if engine == "rushlight" else 3.0, "error": 0.0}
+    return {"seconds": 1.0, "error": 0.0} if engine == "rushlight" else {"seconds": 3, "error": 1}
 
 
 def test_a_peer_that_fails_is_reported_and_the_race_goes_on(tmp_path, capsys, monkeypatch):
@@ -49,7 +49,8 @@ def test_a_peer_that_fails_is_reported_and_the_race_goes_on(tmp_path, capsys, mo
     Console(width=200).print(race.table(heats, "fp32"))
     printed = capsys.readouterr()
     assert (printed.out.count("cannot export"), printed.out.count("cannot run")) == (2, 3)
-    assert "no such operator" in printed.err
+    assert printed.out.count("wrong answer") == 1
+    assert "no such operator" in printed.err and "Traceback" not in printed.err
     texts = [each.text for each in ElementTree.fromstring(chart.draw({"fp32": {1: heats}}))]
     assert texts.count("3.00") == 2  # for `plain`, and for the mean
     with pytest.raises(click.ClickException):

@@ -36,8 +36,13 @@ def calls(library):
 
 @pytest.mark.parametrize(("together", "alone"), [(18, 15), (10, 20), (100, 750), (150, 20), (5, 4)])
 def test_the_quicker_way_is_found_and_trials_cost_little(calls, together, alone):
-    calls(200, together, alone)
+    calls(3000, together, alone)
     assert calls(5000, together, alone).mean() < 1.03 * min(together, alone)
+
+
+def test_an_unlucky_trial_is_soon_repeated(calls):
+    calls(100, 2000, 50)  # as when the worker's core is taken
+    assert calls(1000, 30, 50)[500:].mean() < 32
 
 
 def test_a_long_call_is_never_tried_alone(calls):

@@ -65,6 +65,7 @@ class Habit(IntEnum):
     SPENT = 5
     CALLS = 6
     SLOWEST = 7
+    LAST_WAIT = 8
 
 
 PACE_WORDS = Pace.HABITS + 2 * len(Habit)

@@ -1,5 +1,6 @@
 """Times each kernel of a traced method, and holds it against the machine's limits."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
@@ -71,7 +72,9 @@ def profile(
 
 
 def arithmetic_of(kernel: str) -> str:
-    return next((kind for kind in ("int8", "int4") if kernel.startswith(kind)), "float32")
+    """A fused kernel, named "a+b+c", counts as its first integer product if it has one."""
+    found = re.search(r"(?:^|\+)(int[48])_", kernel)
+    return found[1] if found else "float32"
 
 
 def _reading(limits: Limits, count: int, working_set: int) -> float:

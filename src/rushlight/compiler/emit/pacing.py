@@ -105,8 +105,9 @@ def _end_phase(function: Function, habit: Pointer, mean: Value, calls: Value) ->
     with function.when(phase.eq(_Phase.TRYING)):
         lost = (mean - habit[Habit.USUAL]) * calls * 2  # in this phase, and in warming
         habit[Habit.ALONE] = habit[Habit.ALONE] ^ (lost < 0).astype(INT64)
-        wait = at_most(lost * _PATIENCE, _MOST_WAIT)
-        habit[Habit.WAIT] = where(lost < 0, 0, wait) + _LEAST_WAIT
+        # Waits grow by steps, so that one unlucky trial does not settle the matter for long.
+        wait = at_most(at_most(lost * _PATIENCE, 4 * habit[Habit.LAST_WAIT]), _MOST_WAIT)
+        habit[Habit.WAIT] = habit[Habit.LAST_WAIT] = where(lost < 0, 0, wait) + _LEAST_WAIT
 
 
 def _alone(function: Function) -> Function:
