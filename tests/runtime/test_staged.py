@@ -13,7 +13,7 @@ from torch import nn
 import rushlight
 from rushlight import runtime
 from rushlight.errors import ExecutionError, FileError, FormatError, InputError, UnsupportedError
-from rushlight.formats import schema
+from rushlight.formats import FlatTensorSerializer, schema
 from rushlight.formats.pte import ProgramFile, write_program
 from rushlight.runtime import MemoryManager, Runtime, Verification, parse_tensor
 
@@ -89,6 +89,20 @@ def save(path, width=4, name="layer"):
     net.add_module(name, nn.Linear(3, width))
     rushlight.export(net, (torch.ones(3),)).save(path, external_weights=True)
     return net(torch.ones(3))
+
+
+def test_weights_left_from_another_export_are_used_only_when_named(tmp_path):
+    old = save(tmp_path / "old.pte")
+    save(tmp_path / "a.pte")
+    (tmp_path / "old.ptd").replace(tmp_path / "a.ptd")
+    with pytest.raises(FormatError, match=r"a\.ptd was saved by another export"):
+        rushlight.load(tmp_path / "a.pte")
+    assert_matches(rushlight.load(tmp_path / "a.pte", data=tmp_path / "a.ptd")(ONES), old)
+    # As training and ExecuTorch write it.
+    serializer = FlatTensorSerializer()
+    unmarked = serializer.serialize(serializer.deserialize((tmp_path / "a.ptd").read_bytes()))
+    (tmp_path / "a.ptd").write_bytes(bytes(unmarked))
+    assert_matches(rushlight.load(tmp_path / "a.pte")(ONES), old)
 
 
 def test_external_weights_are_found_by_stem_or_alone_in_the_folder(tmp_path):

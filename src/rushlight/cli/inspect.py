@@ -5,19 +5,20 @@ from pathlib import Path
 from rushlight.cli.files import check_destination
 from rushlight.cli.printing import say, say_json, say_table, size_text
 from rushlight.cli.summary import port_text, property_text, summarize
-from rushlight.formats.files import map_file, write_atomically
+from rushlight.formats.files import map_file, unchanged, write_atomically
 from rushlight.formats.pte import ProgramFile
 
 
 def inspect(model: Path, html: Path | None, as_json: bool) -> None:
     if html:
         check_destination(html, ".html", [model])
-    file = ProgramFile(map_file(model), str(model))
-    summary = summarize(file)
-    if html:
-        from rushlight.cli import page
+    with unchanged([data := map_file(model)]):
+        file = ProgramFile(data, str(model))
+        summary = summarize(file)
+        if html:
+            from rushlight.cli import page
 
-        write_atomically(html, page.render(file, summary))
+            write_atomically(html, page.render(file, summary))
     if as_json:
         return say_json(summary)
     if html:

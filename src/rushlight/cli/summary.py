@@ -8,10 +8,12 @@ from typing import Any
 from rushlight.formats import schema
 from rushlight.formats.delegation import Delegation
 from rushlight.formats.metadata import METADATA_KEY, Extent, InputInfo, MethodInfo
+from rushlight.formats.ptd import MARK_KEY
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import byte_size, numpy_dtype
 from rushlight.formats.span import Span
 
+_OUR_KEYS = METADATA_KEY, MARK_KEY
 _PROPERTY_WIDTH = 64
 _SCALARS = {schema.Int: "int", schema.Double: "float", schema.Bool: "bool", schema.String: "str"}
 
@@ -33,7 +35,7 @@ def _sizes(file: ProgramFile) -> dict[str, int]:
     spans: dict[str, set[Span | None]] = {
         "weights": {file.tensor_span(tensor) for tensor in tensors},
         "delegates": {file.delegate_span(item) for plan in plans for item in plan.delegates},
-        "named_data": {span for key, span in file.named_data.items() if key != METADATA_KEY},
+        "named_data": {span for key, span in file.named_data.items() if key not in _OUR_KEYS},
     }
     external = {t.external_key: byte_size(t.scalar_type, t.sizes) for t in tensors}
     return {

@@ -105,7 +105,7 @@ def compare(
     module = lifting.unlift(source)
     folding.fold(module, _folded_norms(module, instructions))
     probes = _paired(module, find_layers(instructions))
-    external = ExternalData(program, file.name, data)
+    external = ExternalData(program, file.data, file.name, data)
     copy = with_probes(file, external, instructions, probes.values())
     execute = load(copy).methods[method].execute
 

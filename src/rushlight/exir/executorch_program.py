@@ -4,7 +4,6 @@ import functools
 import os
 import pprint
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -16,10 +15,11 @@ from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig,
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
 from rushlight.exir.serialize import serialize_for_executorch
-from rushlight.formats import Cord, FlatTensorSerializer, NamedDataStoreOutput, schema
+from rushlight.formats import Cord, DataEntry, FlatTensorSerializer, NamedDataStoreOutput, schema
 from rushlight.formats.checks import require_type
 from rushlight.formats.delegation import Delegation
 from rushlight.formats.files import FilePath, require_path, write_together
+from rushlight.formats.ptd import MARK_KEY, marked
 from rushlight.formats.pte import ProgramFile
 
 
@@ -123,7 +123,8 @@ class ExecutorchProgramManager(Methods):
         data_path = os.path.splitext(path)[0] + ".ptd"
         if data_path == os.fspath(path):
             raise FileError(f"cannot write both the program and its weights to {data_path}")
-        pte, data = self._files_with_external_weights()
+        data, mark = marked(self._files_with_external_weights()[1])
+        pte, _ = self._files_with_external_weights(mark)
         return write_together({data_path: data, path: pte})
 
     def without_weights(self) -> ProgramFile:
@@ -136,7 +137,7 @@ class ExecutorchProgramManager(Methods):
             self._emitter_output, self._config, FlatTensorSerializer(), self._named_data
         )
 
-    def _files_with_external_weights(self) -> tuple[Cord, Cord]:
+    def _files_with_external_weights(self, mark: bytes = b"") -> tuple[Cord, Cord]:
         storage, store, tag = self._emission.storage, self._named_data, DEFAULT_EXTERNAL_TAG
         storage.require_unchanged()
         weights = [item for item in storage.stored.values() if item.trainable or not item.mutable]
@@ -144,7 +145,8 @@ class ExecutorchProgramManager(Methods):
         entries = dict(store.pte_data)
         for tagged in store.external_data.values():
             entries |= tagged
-        store = replace(store, pte_data={}, external_data={tag: entries})
+        inside = {MARK_KEY: DataEntry(len(store.buffers), 1, None)} if mark else {}
+        store = NamedDataStoreOutput([*store.buffers, mark], inside, {tag: entries})
         pte, files = serialize_for_executorch(output, self._config, FlatTensorSerializer(), store)
         return pte, files[tag]
 

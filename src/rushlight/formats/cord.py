@@ -1,5 +1,6 @@
 """Bytes held in pieces, so that building a file never copies its weights."""
 
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rushlight.errors import InputError
@@ -58,6 +59,20 @@ class Cord(Borrower):
         buffers = data._buffers if isinstance(data, Cord) else [byte_view(data)]
         self._size += sum(map(len, buffers))
         self._buffers.extend(buffers)
+
+    def buffers(self) -> Iterator[bytes | memoryview]:
+        return iter(self._buffers)
+
+    def overwritten(self, offset: int, patch: bytes) -> "Cord":
+        """Another cord of the same buffers, but with `patch` over the bytes at `offset`."""
+        before, after, start = Cord(), Cord(), 0
+        for buffer in map(memoryview, self._buffers):
+            before.append(buffer[: max(offset - start, 0)])
+            after.append(buffer[max(offset + len(patch) - start, 0) :])
+            start += len(buffer)
+        before.append(patch)
+        before.append(after)
+        return before
 
     def align(self, alignment: int) -> int:
         """Pad with zeros to a multiple of `alignment`, and return the new length."""

@@ -1,8 +1,10 @@
 """Files on disk: mapped for reading, and replaced whole or not at all."""
 
+import io
 import mmap
 import os
 import stat
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,12 +15,15 @@ from rushlight.formats.cord import BytesLike, Cord
 
 FilePath = str | os.PathLike[str]
 
-_WORTH_RELEASING = 4 << 20
+_WORTH_MAPPING = 4 << 20
 _RELEASE_SECONDS = 0.002
 
 
 class _FileMap(mmap.mmap):
     """Read-only and backed by a file, so dropping its pages loses nothing."""
+
+    path: str
+    status: os.stat_result
 
 
 def require_path(path: object, name: str = "the path") -> None:
@@ -26,20 +31,76 @@ def require_path(path: object, name: str = "the path") -> None:
 
 
 def map_file(path: FilePath) -> memoryview:
-    """A read-only view of the file, which stays mapped while any view of it lives."""
+    """A read-only view of the file. A large one is mapped, so read it under `unchanged`."""
     with reporting("read", path):
         _require_regular(os.stat(path))
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
+            status = os.fstat(file.fileno())
+            if status.st_size == 0:
                 raise OSError("it is empty")
-            return memoryview(_FileMap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            if status.st_size <= _WORTH_MAPPING:
+                return memoryview(file.read())
+            mapped = _FileMap(file.fileno(), status.st_size, access=mmap.ACCESS_READ)
+            mapped.path, mapped.status = os.path.realpath(path), status
+            return memoryview(mapped)
+
+
+@contextmanager
+def unchanged(views: Iterable[memoryview]) -> Iterator[None]:
+    """Refuse mapped files that have been written to, and have writers wait meanwhile.
+
+    Reading past the end of one that has shrunk would kill the process.
+    """
+    with ExitStack() as held:
+        for each in _maps_of(views):
+            held.enter_context(_held(each))
+        yield
+
+
+@contextmanager
+def _held(mapped: _FileMap) -> Iterator[None]:
+    with ExitStack() as cleanup:
+        file = None
+        with suppress(OSError):  # The path may have gone, or name another file, which is harmless.
+            if os.path.samestat(os.stat(mapped.path), mapped.status):
+                file = cleanup.enter_context(open(mapped.path, "rb", buffering=0))
+                _lease(file, cleanup)
+
+        def check() -> None:
+            written = file and os.fstat(file.fileno()).st_mtime_ns != mapped.status.st_mtime_ns
+            if written or mapped.size() != len(mapped):
+                raise FileError(f"{mapped.path} has changed since it was opened; load it again")
+
+        check()
+        yield
+        check()
+
+
+def _lease(file: io.FileIO, cleanup: ExitStack) -> None:
+    """Linux grants a lease to a file's owner, and holds up writers for 45 seconds by default."""
+    if sys.platform == "linux":
+        import fcntl
+        import signal
+
+        # A waiting writer is announced by a signal. This one is ignored, where SIGIO would kill.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+
+        @cleanup.callback
+        def release() -> None:  # Closing is not enough, if the process has forked meanwhile.
+            with suppress(OSError):
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+def _maps_of(views: Iterable[memoryview]) -> list[_FileMap]:
+    maps = {id(each.obj): each.obj for each in views if isinstance(each.obj, _FileMap)}
+    return list(maps.values())
 
 
 @contextmanager
 def passing_over(views: Iterable[memoryview]) -> Iterator[None]:
-    """Keep large mapped files from piling up in memory while something reads them through."""
-    large = {id(each.obj): each.obj for each in views if isinstance(each.obj, _FileMap)}
-    maps = [each for each in large.values() if len(each) > _WORTH_RELEASING]
+    """Keep mapped files from piling up in memory while something reads them through."""
+    maps = _maps_of(views)
     finished = threading.Event()
 
     def release() -> None:

@@ -1,5 +1,6 @@
 """Reads and writes external data (`.ptd`)."""
 
+import hashlib
 import struct
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple
@@ -18,6 +19,9 @@ _MAGIC = b"FH01"
 # Magic, header length, bytes inserted, FlatBuffer size, segment base, the segments' size.
 _HEADER = struct.Struct("<4sIQQQQ")
 _PADDED_HEADER_SIZE = 48
+_MARK_SIZE = _PADDED_HEADER_SIZE - _HEADER.size
+MARK_KEY = "rushlight.data_mark"
+"""Among a program's named data: the mark of the `.ptd` that was saved with it."""
 
 
 @dataclass
@@ -78,6 +82,14 @@ class DataFile:
                     f"bytes, found {span.size:,}"
                 )
 
+    @property
+    def mark(self) -> bytes | None:
+        """What `marked` put in the header's padding, which other writers leave as zeros."""
+        _, length, inserted, *_ = container.read_header(self.data, self.name, _HEADER)
+        padding = bytes(self.data[container.HEADER_START + length :][:_MARK_SIZE])
+        is_padded = (length, inserted) == (_HEADER.size, _PADDED_HEADER_SIZE)
+        return padding if is_padded and any(padding) else None
+
     def tensor_span(self, key: str, needed: TensorLayout) -> Span:
         """The bytes of a program's external tensor, whose layout must be the stored one.
 
@@ -92,6 +104,15 @@ class DataFile:
                 f"{layout or f'{span.size:,} bytes'}, and the program needs {needed}"
             )
         return Span(span.offset, needed.nbytes)
+
+
+def marked(data: Cord) -> tuple[Cord, bytes]:
+    """A `.ptd` of ours with a digest of its contents in its header's padding, and that digest."""
+    digest = hashlib.sha256()
+    for buffer in data.buffers():
+        digest.update(buffer)
+    mark, start = digest.digest()[:_MARK_SIZE], container.HEADER_START + _HEADER.size
+    return data.overwritten(start, mark), mark
 
 
 def _read_entries(data: memoryview, name: str) -> dict[str, Entry]:

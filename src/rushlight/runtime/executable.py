@@ -10,7 +10,7 @@ import numpy as np
 from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
 from rushlight.compiler.support import PARALLEL
 from rushlight.errors import Error, ExecutionError, InputError
-from rushlight.formats.files import passing_over
+from rushlight.formats.files import passing_over, unchanged
 from rushlight.runtime.native import Library, address_of, allocate
 from rushlight.runtime.threads import POOL, support_library
 
@@ -24,12 +24,7 @@ class Executable:
         self.artifact, self.threads = artifact, threads
         entries = list(artifact.methods.values())
         stored = {slot: read(source) for slot, source in artifact.sources.items()}
-        self.initial_state = {
-            state.initial: _owned_unless_zero(read(state.initial))
-            for entry in entries
-            for state in entry.states
-            if state.initial
-        }
+        initial = {s.initial: read(s.initial) for e in entries for s in e.states if s.initial}
         self.payloads = {
             call.payload: bytes(read(Source(None, *call.payload, 0, (), ())))
             for entry in entries
@@ -43,7 +38,9 @@ class Executable:
         self.weights = allocate(artifact.weight_bytes, "the weights")
         self._workspace = self._new_workspace(entries)
         POOL.grow(threads)
-        with passing_over(stored.values()):
+        views = [*stored.values(), *initial.values()]
+        with unchanged(views), passing_over(views):
+            self.initial_state = {key: _owned_unless_zero(data) for key, data in initial.items()}
             self._prepare(stored)
         _loaded.add(self)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rushlight.errors import FileError, FormatError, InputError
-from rushlight.formats.files import FilePath, map_file
+from rushlight.formats.files import FilePath, map_file, unchanged
 
 if TYPE_CHECKING:
     from rushlight.formats.layout import TensorLayout
@@ -29,9 +29,15 @@ def open_source(source: FileSource, unnamed: str) -> tuple[memoryview, str]:
 class ExternalData:
     """No file is opened until a tensor is asked for."""
 
-    def __init__(self, program: FileSource, program_name: str, sources: DataSources) -> None:
+    def __init__(
+        self,
+        program: FileSource,
+        program_bytes: memoryview,
+        program_name: str,
+        sources: DataSources,
+    ) -> None:
         self._beside = Path(program).absolute() if isinstance(program, str | os.PathLike) else None
-        self._program_name = program_name
+        self._program_bytes, self._program_name = program_bytes, program_name
         self._sources: Any = sources if isinstance(sources, list | tuple | None) else [sources]
         self.is_used = False
 
@@ -51,7 +57,9 @@ class ExternalData:
                 f"{self._program_name} needs the tensor {key!r}, not found in {names}"
             )
         first, *others = (file.tensor_span(key, layout).of(file.data) for file in holders)
-        if any(other.cast("B") != first.cast("B") for other in others):
+        with unchanged([first, *others] if others else []):
+            differ = any(other.cast("B") != first.cast("B") for other in others)
+        if differ:
             names = " and ".join(file.name for file in holders)
             raise FormatError(f"{names} hold different values for the tensor {key!r}")
         return first
@@ -60,8 +68,26 @@ class ExternalData:
     def _files(self) -> list["DataFile"]:
         from rushlight.formats.ptd import DataFile
 
-        sources = self._sources or [self._default()]
-        return [DataFile(*open_source(source, "the data")) for source in sources]
+        opened = [open_source(source, "the data") for source in self._sources or [self._default()]]
+        with unchanged([self._program_bytes, *(data for data, _ in opened)]):
+            files = [DataFile(data, name) for data, name in opened]
+            if not self._sources:
+                self._require_pair(files[0])
+        return files
+
+    def _require_pair(self, file: "DataFile") -> None:
+        """Weights left from another export may have the same names and shapes."""
+        from rushlight.formats.ptd import MARK_KEY
+        from rushlight.formats.pte import ProgramFile
+
+        if file.mark is None:
+            return
+        span = ProgramFile(self._program_bytes, self._program_name).named_data.get(MARK_KEY)
+        if span and span.of(self._program_bytes) != file.mark:
+            raise FormatError(
+                f"{file.name} was saved by another export; copy the two files together, "
+                "or name this one with `data` to use it all the same"
+            )
 
     def _default(self) -> Path:
         if self._beside is None:

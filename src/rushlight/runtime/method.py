@@ -46,10 +46,12 @@ def _bridge(code: int, context: np.ndarray, pace: int, ports: Sequence[Port]) ->
         sizes = [size if slot is None else -slot for size, slot in pairs]
         words += [id(dtype_named(port.dtype or "")), port.slot, len(sizes), *sizes]
     signature = ctypes.PYFUNCTYPE(
-        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
     )
     create = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    return create(address_of(_bridge_definition()), np.array(words, np.int64), None)
+    # As the function's module, the definition stays alive if threads race to fill the cache.
+    definition = _bridge_definition()
+    return create(address_of(definition), np.array(words, np.int64), definition)
 
 
 class Method:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+from contextlib import AbstractContextManager
 from enum import Enum
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from rushlight.compiler.artifact import Artifact, Source
 from rushlight.compiler.target import host_target
 from rushlight.errors import InputError, UnsupportedError
+from rushlight.formats.files import unchanged
 from rushlight.formats.scalar_types import ScalarType
 from rushlight.runtime.cache import cached
 from rushlight.runtime.executable import Executable
@@ -25,6 +28,12 @@ if TYPE_CHECKING:
     from rushlight.formats.schema import Tensor as DeclaredTensor
     from rushlight.runtime.memory import MemoryManager
     from rushlight.runtime.method_meta import MethodMeta
+
+# Loads take turns, and a fork waits for one: a child would inherit its locks, held for ever.
+_LOADING = threading.RLock()
+os.register_at_fork(
+    before=_LOADING.acquire, after_in_parent=_LOADING.release, after_in_child=_LOADING.release
+)
 
 
 class Verification(Enum):
@@ -55,18 +64,25 @@ class Program:
         self._traced = traced
         self.threads, self.target = thread_count(threads), host_target(target)
         self._bytes, self.name = open_source(source, "the program")
-        self.external = ExternalData(source, self.name, data)
+        self.external = ExternalData(source, self._bytes, self.name, data)
         self._methods: dict[str, StagedMethod] = {}
+        self._loaded: tuple[Executable, StateStore] | None = None
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """Whatever reads the file, which may be mapped, does so under this."""
+        return unchanged([self._bytes])
 
     @cached_property
     def file(self) -> ProgramFile:
         from rushlight.formats.pte import ProgramFile  # a load from the cache never parses it
 
-        return ProgramFile(self._bytes, self.name)
+        with self.unchanged():
+            return ProgramFile(self._bytes, self.name)
 
     @property
     def schema(self) -> schema.Program:
-        return self.file.program
+        with self.unchanged():
+            return self.file.program
 
     @property
     def method_names(self) -> set[str]:
@@ -75,15 +91,21 @@ class Program:
     def metadata(self, name: str) -> MethodMeta:
         from rushlight.runtime.method_meta import MethodMeta
 
-        self.file.verify(name)
+        with self.unchanged():
+            self.file.verify(name)
         return next(MethodMeta(plan) for plan in self.schema.execution_plan if plan.name == name)
 
     def tensor_bytes(self, tensor: DeclaredTensor) -> memoryview | None:
-        """The stored bytes of a constant or of an initial state, if there are any."""
-        if tensor.external_key is not None:
-            return self.external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
-        span = self.file.tensor_span(tensor)
-        return None if span is None else span.of(self._bytes)
+        """A copy of the stored bytes of a constant or of an initial state, if there are any."""
+        with self.unchanged():
+            if tensor.external_key is not None:
+                stored = self.external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
+            elif (span := self.file.tensor_span(tensor)) is not None:
+                stored = span.of(self._bytes)
+            else:
+                return None
+            with unchanged([stored]):
+                return memoryview(bytes(stored))
 
     def load_method(self, name: str, memory: MemoryManager | None = None) -> StagedMethod:
         """With `memory`, the method's state lies there, and starts afresh."""
@@ -100,19 +122,30 @@ class Program:
         method = StagedMethod(self.executable, name, state, self.metadata(name))
         return self._methods.setdefault(name, method) if memory is None else method
 
-    @cached_property
+    @property
     def state(self) -> StateStore:
-        return StateStore(self.executable)
+        return self._load()[1]
 
-    @cached_property
+    @property
     def executable(self) -> Executable:
+        return self._load()[0]
+
+    def _load(self) -> tuple[Executable, StateStore]:
+        if self._loaded is None:
+            with _LOADING:
+                if self._loaded is None:
+                    self._loaded = (executable := self._link()), StateStore(executable)
+        return self._loaded
+
+    def _link(self) -> Executable:
         skip, shown = (os.environ.get(f"RUSHLIGHT_{name}", "") for name in ("SKIP", "SHOW"))
-        if skip or shown:
-            artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
-        else:
-            options = self.target, self._traced
-            artifact = cached(self._bytes, options, lambda: self._compile([], []))
-        return Executable(artifact, self.read, self.threads)
+        with self.unchanged():
+            if skip or shown:
+                artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
+            else:
+                options = self.target, self._traced
+                artifact = cached(self._bytes, options, lambda: self._compile([], []))
+            return Executable(artifact, self.read, self.threads)
 
     def _compile(self, skip: list[str], shown: list[str]) -> Artifact:
         file = self.file  # a bad file is refused before the compiler is imported
@@ -125,7 +158,8 @@ class Program:
                 print(f"--- after {stage}\n{text}", file=sys.stderr)
 
         options = skip, show if any(shown) else None, self._traced
-        return compile_frugally(lambda: compile_program(file, self.target, *options))
+        with self.unchanged():  # so that code for a mixture of two files never reaches the cache
+            return compile_frugally(lambda: compile_program(file, self.target, *options))
 
     def require_data_used(self) -> None:
         """To be called once the weights have been read."""
@@ -166,5 +200,6 @@ class Runtime:
         program = Program(source.read() if hasattr(source, "read") else source, data_path, threads)
         file = program.file
         if verification not in (Verification.Minimal, Verification.Minimal.value):
-            file.verify()
+            with program.unchanged():
+                file.verify()
         return program

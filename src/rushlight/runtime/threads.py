@@ -69,8 +69,10 @@ class ThreadPool:
                 ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
                 self._words[Pool.WORKERS + self.size * LINE + Worker.LOCK] = lock
                 serve, name = support_library().function(WORK, 2), f"rushlight-{self.size}"
-                threading.Thread(None, serve, name, (self.address, self.size), daemon=True).start()
+                worker = threading.Thread(None, serve, name, (self.address, self.size), daemon=True)
+                # Ctrl-C may leave a number with no worker, which is harmless, but never with two.
                 self.size += 1
+                worker.start()
 
 
 POOL = ThreadPool()

@@ -90,7 +90,8 @@ def build(
     name = name or library_name(Path(model).stem)
     require_extra()
     program = Program(model, data)
-    compiled = _within(ram, program.name, partial(_compile, program, name, platform, kernels))
+    with program.unchanged():
+        compiled = _within(ram, program.name, partial(_compile, program, name, platform, kernels))
     artifact, functions = compiled.artifact, compiled.functions
     interface, layout = functions.interface, functions.layout
     code = [*artifact.objects, object_code(functions.module, platform.least)]

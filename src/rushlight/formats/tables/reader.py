@@ -18,7 +18,10 @@ def read_root(table: type[T], data: memoryview, name: str) -> T:
     """Parse `data`, whose root is a `table`. Errors call it `name`."""
     reader = _Reader(data, name)
     reader.claim(0, 4)
-    return reader.table(table, _unsigned(data, 0)[0])
+    try:
+        return reader.table(table, _unsigned(data, 0)[0])
+    finally:
+        reader.layouts.clear()  # They refer back to the reader, which would keep the file open.
 
 
 class _Reader:

@@ -1,0 +1,223 @@
+"""Scenarios that may kill or hang a process, so test_heavy_use.py runs each in one of its own.
+
+The folder has N.pte, which gives `tanh(x) + N`, and the other programs that the test saves.
+"""
+
+import os
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+import rushlight
+from rushlight.errors import FileError, InputError
+from rushlight.runtime import Runtime
+
+X = np.linspace(-1, 1, 8, dtype="f4")
+ROWS = np.array([0, 4999])
+PROGRAMS = 4
+
+
+def check(number, model=None):
+    model = model or rushlight.load(f"{number}.pte", threads=2)
+    np.testing.assert_allclose(model(X), np.tanh(X) + number, atol=1e-6)
+    return model
+
+
+def check_table(model):
+    assert model(ROWS)[:, 0].tolist() == [0, 4999]
+
+
+@contextmanager
+def ctrl_c_after(seconds):
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def many_models_load_and_run_at_once():
+    sys.setswitchinterval(1e-4)
+    with ThreadPoolExecutor(8) as callers:
+        numbers = [n % PROGRAMS for n in range(100)]
+        models = list(callers.map(check, numbers))
+        list(callers.map(check, numbers * 5, models * 5))
+
+
+def threads_take_turns_with_state():
+    counter, one = rushlight.load("counter.pte"), np.ones(1, "i8")
+    with ThreadPoolExecutor(8) as callers:
+        batches = callers.map(lambda _: [counter(one).item() for _ in range(2000)], range(8))
+        assert sorted(count for batch in batches for count in batch) == [*range(1, 16001)]
+
+
+def fork_while_another_thread_compiles():
+    loader = threading.Thread(target=lambda: [check(n) for n in range(1, PROGRAMS)])
+    loader.start()
+    for _ in range(3):
+        time.sleep(0.1)
+        if (child := os.fork()) == 0:
+            signal.alarm(200)
+            check(0)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    loader.join()
+
+
+def ctrl_c_during_compiles():
+    """Each load is interrupted later than the last, until one gets through."""
+    for number in range(PROGRAMS):
+        delay = 0.0007 * (number + 1)
+        while True:
+            with suppress(KeyboardInterrupt), ctrl_c_after(delay):
+                rushlight.load(f"{number}.pte", threads=2)
+                break
+            delay *= 1.3
+        check(number)
+    assert not list(Path("cache").glob(".*"))
+
+
+def ctrl_c_during_calls():
+    """The call ends first, so its work is done whole."""
+    model, interrupted = rushlight.load("slow.pte", threads=2), 0
+    x = np.ones((500, 500), "f4")
+    for turn in range(1, 21):
+        try:
+            with ctrl_c_after(1e-4 * turn):
+                model(x)
+        except KeyboardInterrupt:
+            interrupted += 1
+    product, calls = model(x)
+    assert interrupted and (product == 500**2).all() and calls[0] == calls[1]
+
+
+def a_file_changes_between_the_stages():
+    def opened():
+        shutil.copy("table.pte", "mine.pte")
+        return Runtime.get().load_program("mine.pte")
+
+    def overwrite():
+        with open("mine.pte", "r+b") as file:
+            file.write(bytes(4096))
+        os.utime("mine.pte", (1, 1))  # The clock may not have ticked since the copy.
+
+    for change in (lambda: os.truncate("mine.pte", 0), overwrite):
+        program = opened()
+        change()
+        try:
+            program.load_method("forward")
+        except FileError as error:
+            assert "mine.pte has changed" in str(error)
+        else:
+            raise AssertionError("the change went unnoticed")
+    for change in (lambda: os.replace(shutil.copy("0.pte", "new"), "mine.pte"), None):
+        program = opened()
+        change() if change else os.remove("mine.pte")
+        check_table(program.load_method("forward"))
+
+    shutil.copy("1.pte", "mine.pte")
+    small = Runtime.get().load_program("mine.pte")
+    os.truncate("mine.pte", 0)
+    check(1, small.load_method("forward"))
+
+
+def a_file_shrinks_during_loads():
+    for stem, suffix in (("table", ".pte"), ("apart", ".ptd")):
+        for turn in range(40):
+            for original in Path().glob(f"{stem}.pt?"):
+                shutil.copy(original, "mine" + original.suffix)
+            cutter = threading.Timer(turn * 2e-4 or 0.1, os.truncate, ["mine" + suffix, 4096])
+            cutter.start()
+            with suppress(rushlight.Error):
+                check_table(rushlight.load("mine.pte"))
+            cutter.join()
+        check_table(rushlight.load(f"{stem}.pte"))
+
+
+def the_cache_is_full():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    check(0), check(0)
+    assert not os.listdir("cache")
+
+
+def the_cache_is_read_only():
+    programs = [Path(f"{number}.pte").read_bytes() for number in (1, 2)]
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["RUSHLIGHT_CACHE"] = folder
+        check(1, rushlight.load(programs[0]))  # which imports all that is needed
+        before, user = os.listdir(folder), os.geteuid()
+        os.chmod(folder, 0o555)
+        os.seteuid(user or 65534)  # Root may write anywhere.
+        for number, program in enumerate(programs, 1):
+            check(number, rushlight.load(program))
+        os.seteuid(user)
+        assert os.listdir(folder) == before
+
+
+def processes_race_for_the_cache():
+    import rushlight.compiler.pipeline
+    from rushlight.runtime import cache
+
+    children = []
+    for turn in range(4):
+        if (child := os.fork()) == 0:
+            if turn % 2:
+                cache.MOST_BYTES = 0  # so it deletes what the others write
+            for number in [*range(PROGRAMS)] * 3:
+                check(number)
+            os._exit(0)
+        children.append(child)
+    assert [os.waitpid(child, 0)[1] for child in children] == [0] * 4
+    assert all(name.endswith(".artifact") for name in os.listdir("cache"))
+    check(0, rushlight.load("0.pte"))
+
+
+def growth(work, count):
+    """In resident bytes, mappings and open files, after a warm-up."""
+
+    def held():
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        mappings = Path("/proc/self/maps").read_text().count("\n")
+        return np.array([pages * resource.getpagesize(), mappings, len(os.listdir("/dev/fd"))])
+
+    for _ in range(count // 5):
+        work()
+    before = held()
+    for _ in range(count):
+        work()
+    return held() - before
+
+
+def a_million_calls():
+    model, table = check(0), rushlight.load("table.pte")
+
+    def unusual():
+        table(ROWS[::-1])
+        with suppress(InputError):
+            model(ROWS)
+        with suppress(rushlight.Error):
+            table(ROWS + 1)
+
+    for work, count in ((lambda: model(X), 1_000_000), (unusual, 10_000)):
+        assert (grown := growth(work, count))[0] < 200_000, grown
+
+
+def a_thousand_loads():
+    """A model's memory comes back when it is dropped, without waiting for the cycle collector."""
+    for name, count in (("counter.pte", 1000), ("table.pte", 50), ("apart.pte", 50)):
+        grown = growth(lambda name=name: rushlight.load(name), count)
+        assert (grown <= [1_000_000 if count > 50 else 12_000_000, 10, 0]).all(), (name, grown)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
