@@ -1,18 +1,21 @@
 """`rushlight chat`, and `rushlight export` of a language model."""
 
 import io
+import json
 import os
 import pty
 import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from language_models import END, greedy, model_of, scripted, tokenizer_of
 
 import rushlight
+from rushlight.llm.settings import SETTINGS
 
 
 @pytest.fixture
@@ -43,6 +46,27 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(talk):
     assert (status, out, err.count("interrupted")) == (0, "on\n\ntwo\n", 2)
     assert last_prompt(session) == "u:a<end>a:on<end>u:b<end>a:two"
     assert talk(scripted(KeyboardInterrupt()), b"", "--prompt", "a").status == 130
+
+
+def test_json_is_a_line_for_each_reply(talk):
+    status, out, err = talk(scripted("o\x1bne", END, "two", END), b"a\rb\r", "--json")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, err, first["text"], second["stop_reason"]) == (0, "", "o\x1bne", "stop")
+    assert first["tokens"] == {"prompt": 6, "cached": 0, "reply": 5}
+
+
+def test_a_folder_edited_by_hand_is_read_rightly_or_refused(shell, monkeypatch):
+    model_of("llama").save_pretrained("folder")
+    tokenizer_of().save_pretrained("folder")
+    template, generation = Path("folder/chat_template.jinja"), Path("folder/generation_config.json")
+    template.write_text(clean := template.read_text(), "utf-8-sig")
+    monkeypatch.setattr("rushlight.llm.decoder.Decoder.trace", lambda self: None)
+    monkeypatch.setattr("rushlight.api.export", lambda program, properties, **_: properties)
+    assert rushlight.llm.export("folder")[SETTINGS]["chat_template"] == clean
+    for text, cause in (('{"eos_token_id": 7,}', "JSON"), ('{"eos_token_id": "7"}', "eos_token")):
+        generation.write_text(text)
+        assert cause in shell.refusal("export", "folder", "-o", "m.pte")
+    assert "no such folder" in shell.refusal("export", "./missing", "-o", "m.pte")
 
 
 def test_clear_starts_again(talk):

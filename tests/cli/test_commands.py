@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import rushlight
+from rushlight.cli.main import commands
 from rushlight.cli.run import name_results
 
 HOSTILE = "[bold red]x[/nothing] :cat: \x1b]0;title\x07\x9b2J\r\n\u202e"
@@ -206,9 +207,11 @@ def test_inspect_reads_executorchs_delegated_program(shell):
     assert "float32[3, 4]" in shell("inspect", "stock.pte")
 
 
-@pytest.mark.parametrize("command", ["export", "run", "bench", "inspect"])
+@pytest.mark.parametrize("command", commands.commands)
 def test_help_has_examples(shell, command):
-    assert f"  rushlight {command} " in shell(command, "--help").partition("Examples:")[2]
+    description, options = shell(command, "--help").split("Options:")
+    assert f"  rushlight {command} " in description.partition("Examples:")[2]
+    assert "--json" in options
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,13 @@ def test_sixteen_bits(cat, tmp_path, dtype, name):
     np.testing.assert_array_equal(reopened(deep, tmp_path / name), grey.convert("RGB"))
 
 
+def test_sixteen_bits_may_be_inverted_or_transparent(tmp_path):
+    deep = Image.fromarray(np.array([[0, 0x4000, 0x4001]], np.uint16))
+    inverted = {"tiffinfo": {ExifTags.Base.PhotometricInterpretation: 0}}
+    assert reopened(deep, tmp_path / "a.tiff", **inverted)[0, :, 0].tolist() == [255, 191, 191]
+    assert reopened(deep, tmp_path / "a.png", transparency=0x4000)[0, :, 0].tolist() == [0, 255, 64]
+
+
 @pytest.mark.parametrize("mode", ["I", "F"])
 def test_thirty_two_bits_are_ambiguous(cat, tmp_path, mode):
     with pytest.raises(InputError, match="32-bit"):

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from rushlight.errors import FileError, FormatError, InputError
 
@@ -15,6 +15,7 @@ from rushlight.errors import FileError, FormatError, InputError
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 LONGEST_SIDE = 8192
 MOST_RESIZED_PIXELS = LONGEST_SIDE**2
+_WHITE_IS_ZERO = 0
 
 
 def open_picture(path: str | PathLike[str]) -> Image.Image:
@@ -29,14 +30,27 @@ def open_picture(path: str | PathLike[str]) -> Image.Image:
         raise FileError(f"cannot read {path}: {reason}") from error
 
     if picture.mode.startswith("I;16") or (picture.mode, file.format) == ("I", "PPM"):
-        # Pillow's own conversion clips at 255.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        picture = _narrowed(picture, getattr(file, "tag_v2", {}))
     elif picture.mode in ("I", "F"):
-        raise InputError(f"{path} has 32-bit pixels, whose white is unknown: save it in 8 or 16")
+        raise InputError(
+            f"{path} has signed or 32-bit pixels, whose white is unknown: "
+            "save it with 8 or 16 unsigned bits"
+        )
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _narrowed(grey: Image.Image, tiff_tags: Mapping[int, Any]) -> Image.Image:
+    """Deep grey as 8 bits. Pillow's own conversion clips at 255, and ignores what the file says."""
+    deep, (bits, *_) = np.asarray(grey), tiff_tags.get(ExifTags.Base.BitsPerSample, [16])
+    levels = (deep >> (bits - 8)).astype(np.uint8)
+    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        levels = ~levels
+    if "transparency" in grey.info:
+        levels[deep == grey.info["transparency"]] = 255
+    return Image.fromarray(levels)
 
 
 def _is_side(value: Any) -> bool:
