@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exir.support import Lambda, assert_runs, assert_runs_on_stock, operators_of
+from oracle import check
 from torch import nn
 
 
@@ -161,3 +162,11 @@ def test_as_strided_addresses_the_storage_behind_a_view():
         ]
 
     assert_runs(Lambda(function), (channels_last(2, 3, 4, 5),))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_chunked_linear_cross_entropy_gives_its_gradients(reduction):
+    operator = torch.ops.torch_nn._linear_cross_entropy_batch_chunked
+    options = reduction, 2, 0.0, 2, "accurate", torch.float32, False, True, True, True
+    operands = torch.randn(5, 3), torch.randn(4, 3), torch.tensor([0, 2, 3, 1, 3]), torch.randn(4)
+    check(lambda *operands: operator(*operands, *options), *operands, torch.rand(4))
