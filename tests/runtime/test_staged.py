@@ -50,6 +50,42 @@ def test_a_program_describes_its_methods_and_executes_flat_lists(counter):
             ask("backward")
 
 
+def test_what_a_method_declares_is_what_executorch_reads(counter):
+    from executorch import runtime as stock
+
+    def declared(runtime):
+        meta = runtime.get().load_program(counter).metadata("forward")
+        tensors = meta.input_tensor_meta(0), meta.attribute_tensor_meta(0)
+        facts = [(t.sizes(), int(t.dtype()), t.nbytes(), t.is_memory_planned()) for t in tensors]
+        return meta.num_attributes(), facts
+
+    assert declared(Runtime) == declared(stock.Runtime)
+    program = Runtime.get().load_program(counter)
+    meta, plan = program.metadata("forward"), program.schema.execution_plan[0]
+    sizes = map(meta.memory_planned_buffer_size, range(meta.num_memory_planned_buffers()))
+    assert list(sizes) == plan.non_const_buffer_sizes[1:] != []
+    with pytest.raises(InputError, match="no attribute 1; it has 1"):
+        meta.attribute_tensor_meta(1)
+
+
+def test_the_registries_list_what_can_run(monkeypatch):
+    monkeypatch.setattr(runtime.callbacks, "_operators", {})
+    backends, operators = Runtime.get().backend_registry, Runtime.get().operator_registry
+    assert "XnnpackBackend" in backends.registered_backend_names
+    assert backends.is_available("EthosUBackend") and not backends.is_available("CoreMLBackend")
+    before = operators.operator_names
+    runtime.register_operator("mine::listed", abs)
+    assert "aten::add.out" in before and operators.operator_names - before == {"mine::listed"}
+
+
+def test_a_dump_lists_the_operators_or_the_whole_plan():
+    program, texts = rushlight.export(nn.ReLU(), (torch.ones(3),)), [io.StringIO(), io.StringIO()]
+    for verbose, text in enumerate(texts):
+        program.dump_executorch_program(verbose, text)
+    assert all("aten::relu" in text.getvalue() for text in texts)
+    assert ["sizes=[3]" in text.getvalue() for text in texts] == [False, True]
+
+
 def test_state_lies_in_the_memory_manager_where_the_file_planned_it(counter):
     program = Runtime.get().load_program(counter)
     sizes = program.metadata("forward").memory_planned_buffer_sizes()

@@ -56,6 +56,22 @@ def _lookup(registry: dict[str, Any], group: str, names: list[str]) -> Any:
     return next((point.load() for point in offered), None)
 
 
+def backend_names() -> list[str]:
+    return sorted({"XnnpackBackend", *_BUILT_IN, *_backends, *_offered("rushlight.backends")})
+
+
+def operator_names() -> set[str]:
+    from rushlight.compiler.operators import OPERATORS
+
+    return {*OPERATORS, *_operators, *_offered("rushlight.operators")}
+
+
+def _offered(group: str) -> set[str]:
+    from importlib.metadata import entry_points
+
+    return entry_points(group=group).names
+
+
 def resolve(callback: Callback, payload: bytes | None) -> Callable[..., Any]:
     if payload is None:
         names = [callback.name, callback.name.partition(".")[0]]

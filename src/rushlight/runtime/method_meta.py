@@ -48,6 +48,13 @@ class MethodMeta:
     def output_tensor_meta(self, index: int) -> TensorInfo:
         return self._tensor(self._plan.outputs, index, "output")
 
+    def num_attributes(self) -> int:
+        """Attributes are the tensors that have names: state and external weights."""
+        return len(self._attributes())
+
+    def attribute_tensor_meta(self, index: int) -> TensorInfo:
+        return self._tensor(self._attributes(), index, "attribute")
+
     def num_memory_planned_buffers(self) -> int:
         return len(self.memory_planned_buffer_sizes())
 
@@ -57,6 +64,10 @@ class MethodMeta:
     def memory_planned_buffer_sizes(self) -> list[int]:
         """As `MemoryManager` takes them."""
         return self._plan.non_const_buffer_sizes[1:]
+
+    def _attributes(self) -> list[int]:
+        extras = (getattr(value.val, "extra_tensor_info", None) for value in self._plan.values)
+        return [n for n, extra in enumerate(extras) if extra and extra.fully_qualified_name]
 
     def _item(self, items: list[int], index: int, what: str) -> int:
         if not 0 <= index < len(items):

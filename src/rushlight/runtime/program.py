@@ -16,6 +16,7 @@ from rushlight.errors import InputError, UnsupportedError
 from rushlight.formats.files import unchanged
 from rushlight.formats.scalar_types import ScalarType
 from rushlight.runtime.cache import cached
+from rushlight.runtime.callbacks import backend_names, operator_names
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources, ExternalData, FileSource, open_source
 from rushlight.runtime.method import Method
@@ -178,7 +179,24 @@ class Program:
         return self.external.tensor_bytes(source.key, layout)
 
 
+class BackendRegistry:
+    @property
+    def registered_backend_names(self) -> list[str]:
+        return backend_names()
+
+    def is_available(self, backend_name: str) -> bool:
+        return backend_name in backend_names()
+
+
+class OperatorRegistry:
+    @property
+    def operator_names(self) -> set[str]:
+        return operator_names()
+
+
 class Runtime:
+    backend_registry, operator_registry = BackendRegistry(), OperatorRegistry()
+
     @staticmethod
     @cache
     def get() -> Runtime:
