@@ -57,6 +57,7 @@ def test_a_photograph_gets_its_label(package, resnet, tmp_path):
     for name, label in (("chelsea.png", " cat"), ("coffee.png", "espresso")):
         assert label in call(rushlight, "run", resnet, PHOTOGRAPHS / name, **away).splitlines()[0]
     assert "float32[1, 3, 224, 224]" in call(rushlight, "inspect", resnet, **away)
+    call(rushlight, "inspect", resnet, "--html", "page.html", **away)
     assert "median" in call(rushlight, "bench", resnet, "--seconds", "0", **away)
     refusal = call(rushlight, "export", "microsoft/resnet-50", "-o", "m.pte", status=1, **away)
     assert 'pip install ".[export]"' in refusal and refusal.count("\n") == 1
