@@ -1,6 +1,8 @@
 """The short interface: what a model takes, what it gives, and how it refuses."""
 
+import collections
 import os
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +71,15 @@ def test_results_have_the_modules_structure_and_the_inputs_kind(pair):
     assert type(result["parts"]) is tuple and type(result["parts"][1]) is list
     assert isinstance(result["sum"], torch.Tensor)
     assert_matches(result, Pair()(*inputs))
+
+
+def test_named_tuples_keep_their_fields():
+    both = collections.namedtuple("Both", "shifted largest")
+    model = rushlight.load(exported(lambda x: both(x + 1, x.max(0)), torch.ones(3)))
+    result = model(np.array([1, 5, 2], "f4"))
+    assert result.shifted.tolist() == [2, 6, 3]
+    assert (result.largest.values, result.largest.indices) == result[1] == (5, 1)
+    assert pickle.loads(pickle.dumps(result))[1] == (5, 1)
 
 
 def test_a_later_call_never_overwrites_a_result(pair):

@@ -66,7 +66,7 @@ class Cord(Borrower):
     def overwritten(self, offset: int, patch: bytes) -> "Cord":
         """Another cord of the same buffers, but with `patch` over the bytes at `offset`."""
         before, after, start = Cord(), Cord(), 0
-        for buffer in map(memoryview, self._buffers):
+        for buffer in (memoryview(each) for each in self._buffers):
             before.append(buffer[: max(offset - start, 0)])
             after.append(buffer[max(offset + len(patch) - start, 0) :])
             start += len(buffer)

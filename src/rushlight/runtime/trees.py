@@ -2,16 +2,31 @@
 
 import json
 import re
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rushlight.compiler.artifact import Signature
 from rushlight.errors import FormatError, InputError
 
 
+@lru_cache(256)
+def _named_tuple(*fields: str) -> type:
+    """It pickles as a plain tuple, since no module holds its class."""
+
+    class Result(namedtuple("Result", fields, rename=True)):  # type: ignore[misc]
+        __slots__ = ()
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return tuple, (tuple(self),)
+
+    return Result
+
+
 class Tree(NamedTuple):
     kind: type | None
-    """tuple, list or dict. None marks a leaf."""
+    """tuple, a named tuple, list or dict. None marks a leaf."""
     children: tuple["Tree", ...] = ()
     keys: tuple[Any, ...] = ()
 
@@ -23,7 +38,9 @@ class Tree(NamedTuple):
         if self.kind is None:
             return next(leaves)
         items = [child.build(leaves) for child in self.children]
-        return dict(zip(self.keys, items, strict=True)) if self.kind is dict else self.kind(items)
+        if self.kind is dict:
+            return dict(zip(self.keys, items, strict=True))
+        return items if self.kind is list else tuple.__new__(self.kind, items)
 
     def flatten(self, value: Any, name: str) -> list[Any]:
         if self.kind is None:
@@ -78,6 +95,8 @@ def _from_json(node: dict[str, Any]) -> Tree:
         context = context[0]  # a dataclass lists its fields, then those that are None
     if isinstance(context, list) and len(set(context)) == len(children):
         return Tree(dict, children, tuple(context))
+    if len(node.get("fields", ())) == len(children) > 0:
+        return Tree(_named_tuple(*node["fields"]), children)
     return Tree(list if node["type"] == "builtins.list" else tuple, children)
 
 

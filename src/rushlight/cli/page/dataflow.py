@@ -100,7 +100,7 @@ class Dataflow:
             case schema.MoveCall(source, destination):
                 self._add(step, [source], [destination])
             case schema.JumpFalseCall(condition, destination):
-                step.kind, step.name = "jump", f"if false, go to {destination}"
+                step.kind, step.name = "jump", f"if false, go to #{destination}"
                 self._add(step, [condition], [])
                 for block in self._live.values():  # A loop keeps what it reads until its end.
                     if block.first < destination <= block.last < position:

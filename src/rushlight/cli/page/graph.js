@@ -8,6 +8,9 @@ const LANE_COLOURS = ["#d97706", "#2f80ed", "#16a34a", "#a855f7", "#e11d48", "#0
 const shortName = (step) =>
   step.kind === "operator" ? step.name.replace(/^\w+::/, "").replace(/\..*/, "") : step.name;
 
+const positionOf = (step) =>
+  step && !["input", "output"].includes(step.kind) ? `#${step.position}` : "";
+
 /** Neighbouring steps of one module form a group, and a group that only wraps another is merged. */
 function grouped(steps) {
   const root = { name: "", path: "", children: [], open: true };
@@ -120,6 +123,7 @@ class Graph {
       },
       element("span", { class: "name" }, node.name),
       element("span", { class: "note" }, this.note(node)),
+      element("span", { class: "position", title: "Instruction" }, positionOf(node.step)),
       element("span", { class: "shape" }, node.open ? "" : shapes.join(", ")),
       element("span", { class: "weight", style: bar }, bytes ? sizeText(bytes) : ""),
     );
@@ -133,7 +137,7 @@ class Graph {
   note({ step, steps, place }) {
     if (step) {
       const inside = sum(Object.values(step.contents), (count) => count);
-      return [place, inside && counted(inside, "operator")].filter(Boolean).join(", ");
+      return [place && `in ${place}`, inside && counted(inside, "operator")].filter(Boolean).join(", ");
     }
     const delegates = steps.filter((each) => each.kind === "delegate").length;
     return counted(steps.length, "step") + (delegates ? `, ${delegates} delegated` : "");
@@ -185,7 +189,7 @@ class Graph {
     const bytes = sum(steps, (each) => each.weight_bytes);
     const parts = {
       Module: step?.module ? [step.module] : [],
-      Instruction: step && !["input", "output"].includes(step.kind) ? [`${step.position}`] : [],
+      Instruction: positionOf(step) ? [`${step.position}`] : [],
       Reads: step?.reads ?? [],
       Writes: step?.writes ?? [],
       Weights: bytes ? [`${sizeText(bytes)}, ${((100 * bytes) / this.weights).toFixed(1)}%`] : [],

@@ -1,12 +1,26 @@
 """The structure of a method's arguments and results, as PyTorch's JSON tree specs."""
 
 import dataclasses
+import json
+from collections import namedtuple
+from typing import Any
 
 from torch.utils import _pytree as pytree
 
 
 def dump_tree(tree: pytree.TreeSpec) -> str:
-    return pytree.treespec_dumps(_serialisable(tree))
+    protocol, root = json.loads(pytree.treespec_dumps(_serialisable(tree)))
+    _add_fields(root, tree)
+    return json.dumps([protocol, root])
+
+
+def _add_fields(node: dict[str, Any], tree: pytree.TreeSpec) -> None:
+    """A named tuple's fields go under a key of our own, which PyTorch's reader ignores."""
+    kind = tree.context if tree.type is namedtuple else tree.type
+    if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "__match_args__"):
+        node["fields"] = kind.__match_args__
+    for child, subtree in zip(node["children_spec"], tree.children(), strict=True):
+        _add_fields(child, subtree)
 
 
 def _serialisable(tree: pytree.TreeSpec) -> pytree.TreeSpec:
