@@ -73,7 +73,15 @@ class Product(Kernel):
             key=upper,
         )
         self._block = max(upper(ceil_divide(upper(self._panels), blocks)), 1)
-        self.tasks = [*outer, ceil_divide(self._panels, self._block), row_tiles]
+        # A convolution's groups lie side by side, so small ones take a tile's rows in turn.
+        is_small = panel_bytes * upper(product(outer) * self._panels) <= target.cache_bytes // 4
+        self._in_turn = is_small and nest.axes[-1 - len(outer) : -1] == tuple(self._batch)
+        self._in_turn &= bool(outer and self._rows)
+        self.tasks = [
+            *outer * (not self._in_turn),
+            ceil_divide(self._panels, self._block),
+            row_tiles,
+        ]
         self.work = work(nest.destination, nest.body) // self._lanes
         self.multiply_adds = product(axis.extent for axis in nest.axes + self._dot.axes)
         self.name = f"product_{self._tiling.rows}x{self._width}"
@@ -82,12 +90,19 @@ class Product(Kernel):
     def touched(self, task: Sequence[Index]) -> list[Read]:
         *outer, _, row_tile = task
         position = row_tile * self._tiling.rows + fresh_axis(self._tiling.rows)
-        row = self._row(dict(zip(self._batch, outer, strict=True)), position)
+        row = self._row(dict(zip(self._batch, outer, strict=False)), position)
         return reads_at(self._nest.destination, self._nest.body, row)
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         *outer, block, row_tile = task
-        batch = dict(zip(self._batch, outer, strict=True))
+        with code.loops(self._batch if self._in_turn else ()) as batch:
+            self._emit_tile(
+                code, batch or dict(zip(self._batch, outer, strict=True)), block, row_tile, scratch
+            )
+
+    def _emit_tile(
+        self, code: Evaluator, batch: Point, block: Index, row_tile: Index, scratch: Pointer
+    ) -> None:
         first_row, first = row_tile * self._tiling.rows, block * self._block
         multiply_panel = self._multiplier(code, batch, first_row, scratch)
         with code.loop(self._panels, first, minimum(first + self._block, self._panels)) as panel:

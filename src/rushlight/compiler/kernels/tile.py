@@ -19,7 +19,7 @@ from rushlight.compiler.language.values import Value, multiply_add
 Point = dict[Axis, Index]
 Tile = list[list[Value]]
 
-_MOST_ROWS = 8
+MOST_ROWS = 8
 """Each row may need a pointer, and x86 has few registers for them."""
 _MOST_VECTORS = 8
 _UNROLLED_DEPTH = 4
@@ -48,26 +48,25 @@ def best_tiling(
     Sums that are scalars are limited by their own number, and not by the vector registers.
     """
 
-    def cycles(tiling: Tiling) -> float:
-        # Two multiply-adds and two loads a cycle, with a latency of four. Vectors cost a little
-        # more than broadcasts, since they stream from the second-level cache.
-        step = max(tiling.rows * tiling.vectors / 2, (tiling.rows + tiling.vectors) / 2, 4)
-        step += 0.2 * tiling.vectors + 0.05 * tiling.rows
-        return (
-            step
-            * _expected_tiles(height, tiling.rows)
-            * _expected_tiles(width, tiling.vectors * lanes)
-        )
-
     candidates = (
         Tiling(count, vectors)
-        for count in ([rows] if rows else range(together, _MOST_ROWS + 1, together))
+        for count in ([rows] if rows else range(together, MOST_ROWS + 1, together))
         for vectors in range(1, _MOST_VECTORS + 1)
         # One row uses each vector once, straight from memory.
         if count * vectors + (vectors * together if count > 1 else 1) + 1 <= registers
         and (not scalar_sums or count * vectors * lanes <= scalar_sums)
     )
-    return min(candidates, key=cycles)
+    return min(candidates, key=lambda tiling: cycles(tiling, height, width, lanes))
+
+
+def cycles(tiling: Tiling, height: Index, width: Index, lanes: int) -> float:
+    """For one step of the depth, at two multiply-adds and two loads a cycle and a latency of four."""
+    step = max(tiling.rows * tiling.vectors / 2, (tiling.rows + tiling.vectors) / 2, 4)
+    # Vectors cost a little more than broadcasts, since they stream from the second-level cache.
+    step += 0.2 * tiling.vectors + 0.05 * tiling.rows
+    return (
+        step * _expected_tiles(height, tiling.rows) * _expected_tiles(width, tiling.vectors * lanes)
+    )
 
 
 def one_row(tiling: Tiling, width: Index, lanes: int) -> Tiling:
@@ -125,7 +124,7 @@ def multiply(
     axes, terms = merge(*split(depth, lefts + rights))
     zero = code.function.constant(0, lefts[0].dtype, lanes)
     sums = Sums([[zero] * len(rights)] * len(lefts))
-    with code.unrolled(axes, _UNROLLED_DEPTH) as points:
+    with code.unrolled(axes, _UNROLLED_DEPTH * (1 + (len(rights) == 1))) as points:
         for point in points:
             here = [substitute(term, point) for term in terms]
             vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]

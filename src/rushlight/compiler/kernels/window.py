@@ -24,6 +24,8 @@ from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.target import Target
 
 _WIDEST_UNROLLED = 7
+_RUN_OF_TAPS = 4
+"""Of a longer window, the taps whose weights are held in registers together."""
 _MOST_UNROLLED = 9
 """A whole window of these taps, where a loop's own instructions take as long as any others."""
 
@@ -78,9 +80,17 @@ class Window(Kernel):
         if len(axes) == 2 and isinstance(count, int) and count <= self._most_taps:
             for row in range(upper(axes[0].extent)):
                 yield [{axes[0]: row, axes[1]: n} for n in range(upper(axes[1].extent))]
-        else:
+            return
+        last = axes[-1].extent
+        if not isinstance(last, int) or last <= _WIDEST_UNROLLED:
             with code.unrolled(axes, _WIDEST_UNROLLED) as taps:
                 yield taps
+            return
+        runs, rest = divmod(last, _RUN_OF_TAPS)
+        with code.loops(axes[:-1]) as outer:
+            with code.loop(runs) as run:
+                yield [outer | {axes[-1]: run * _RUN_OF_TAPS + n} for n in range(_RUN_OF_TAPS)]
+            yield [outer | {axes[-1]: n} for n in range(last - rest, last)]
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         group = [self._window(task, number) for number in range(upper(self._group))]

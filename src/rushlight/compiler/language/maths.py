@@ -104,16 +104,23 @@ def exp(x: Value) -> Value:
     return (fraction + 1.0) * _power_of_two(half) * _power_of_two(power - half)
 
 
+def _normal_exponential(x: Value, ln2: Sequence[float]) -> tuple[Value, Value]:
+    """Two factors of `exp(x)`, for x from -87.5 to 89. The second may be infinity."""
+    shifted, rest = multiply_add(x, 1 / math.log(2), 1.5 * 2**23 + 127), x
+    whole = shifted - (1.5 * 2**23 + 127)
+    for part in ln2:
+        rest = multiply_add(whole, -part, rest)
+    return polynomial(rest, (1.0, *_EXPM1)), (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
+
+
 @costs(14)
 def exp_of_nonpositive(x: Value) -> Value:
     """For softmax. Results below 2**-125 are zero, which a sum of at least 1 cannot show."""
     if x.dtype != FLOAT32:
         return exp(x)
     # ln(2) in one part is enough, since its error grows only as the result shrinks.
-    shifted = multiply_add(x, 1 / math.log(2), 1.5 * 2**23 + 127)
-    rest = multiply_add(shifted - (1.5 * 2**23 + 127), -math.log(2), x)
-    scale = (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
-    return where(x < -87.0, 0.0, multiply_add(polynomial(rest, _EXPM1) * rest, scale, scale))
+    fraction, scale = _normal_exponential(x, [math.log(2)])
+    return where(x < -87.0, 0.0, fraction * scale)
 
 
 @costs(24)
@@ -164,9 +171,12 @@ def tanh(x: Value) -> Value:
     return _odd_step(x, _TANH_ABOVE, _TANH_BELOW, 9.02)
 
 
-@costs(24)
+@costs(18)
 def sigmoid(x: Value) -> Value:
-    return 1.0 / (exp(-x) + 1.0)
+    if x.dtype != FLOAT32:
+        return 1.0 / (exp(-x) + 1.0)
+    fraction, scale = _normal_exponential(at_most(at_least(-x, -87.0), 89.0), [_LN2_HIGH, _LN2_LOW])
+    return 1.0 / multiply_add(fraction, scale, 1.0)
 
 
 def _sine(x: Value, half_turns: float, name: str) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rushlight.compiler.artifact import Slot
-from rushlight.compiler.ir.expression import Load
+from rushlight.compiler.ir.expression import DOT, Load
 from rushlight.compiler.ir.graph import (
     Assign,
     Bands,
@@ -121,6 +121,8 @@ def _row_axis(step: Step, earlier: dict[Tensor, Axis]) -> Axis | None:
     formula = step.formula if isinstance(step, Tensor) else None
     if not isinstance(step, Tensor) or formula is None or formula.tilings or not formula.loads:
         return None
+    if any(each.reducer is DOT or len(each.axes) > 1 for each in formula.reductions):
+        return None  # neighbouring windows share their loads, and a band would part them
     buffers = {buffer_of(each): each for each in earlier}
     whole = Load(step.dtype, step, *formula.index)
     largest = max((whole, *formula.loads), key=lambda load: upper(load.tensor.count))

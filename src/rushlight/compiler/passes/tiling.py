@@ -10,12 +10,15 @@ from rushlight.compiler.dtypes import BOOL
 from rushlight.compiler.ir import term
 from rushlight.compiler.ir.expression import ATTEND, ATTEND_OR_ZERO, DOT, Reduce, reduce_over
 from rushlight.compiler.ir.graph import Formula, Method, Tensor, Tiling
-from rushlight.compiler.ir.index import Axis, Quotient, product
+from rushlight.compiler.ir.index import Axis, Quotient, product, upper
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.arrangement import split
-from rushlight.compiler.kernels.tile import best_tiling, roles
+from rushlight.compiler.kernels.tile import MOST_ROWS, best_tiling, cycles, roles
 from rushlight.compiler.passes.packing import packed
 from rushlight.compiler.target import Target
+
+_ROWS_TO_HIDE_LOADS = 3
+"""Keys and values come from the second-level cache, which fewer rows would have to wait for."""
 
 
 def tile_products(method: Method, target: Target) -> None:
@@ -53,9 +56,22 @@ def _tile_attention(formula: Formula, target: Target) -> Formula:
     _, rows, column = roles(formula.axes, score, value, dot.operands[1])
     assert column is not None
     count = product(axis.extent for axis in rows)
-    mixing = best_tiling(count, column.extent, lanes, target.registers)
-    scoring = best_tiling(count, key.extent, lanes, target.registers, rows=mixing.rows)
-    return replace(formula, tilings=(scoring, mixing))
+    widths = key.extent, column.extent
+    depths = (
+        upper(dot.axes[0].extent),
+        upper(key.extent) / (1 if isinstance(key.extent, int) else 2),
+    )
+
+    def both(tilings: tuple[Tiling, ...]) -> float:
+        parts = zip(tilings, widths, depths, strict=True)
+        total = sum(cycles(tiling, count, width, lanes) * depth for tiling, width, depth in parts)
+        return total * max(_ROWS_TO_HIDE_LOADS / tilings[0].rows, 1)
+
+    pairs = (
+        tuple(best_tiling(count, width, lanes, target.registers, rows=rows) for width in widths)
+        for rows in range(1, min(MOST_ROWS, target.registers - 2) + 1)
+    )
+    return replace(formula, tilings=min(pairs, key=both))
 
 
 def _by_shared_heads(formula: Formula) -> Formula:
