@@ -13,7 +13,7 @@ from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
 from rushlight.compiler.kernels.nest import Nest, Read
-from rushlight.compiler.kernels.product import Product
+from rushlight.compiler.kernels.product import Fetch, Product
 from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill
 from rushlight.compiler.language.dot import (
     by_row,
@@ -55,7 +55,7 @@ class IntegerProduct(Product):
         return [*reads, *(Read(read.dtype, read.operand, read.offset + step) for read in packed)]
 
     def _multiplier(
-        self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer
+        self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer, fetch: Fetch
     ) -> Callable[[Index], Tile]:
         staged = scratch.cast(self._staged)
         with code.loop(self._tiling.rows) as number:
@@ -69,21 +69,27 @@ class IntegerProduct(Product):
                     start = code.address(staged, number * self._row_length + within)
                     start.store(value.broadcast(lanes_in(position)))
         rows = [self._row(batch, first_row + number) for number in range(self._tiling.rows)]
-        return partial(self._multiply, code, batch, rows, staged)
+        return partial(self._multiply, code, batch, rows, staged, fetch)
 
     def _multiply(
-        self, code: Evaluator, batch: Point, rows: list[Point], staged: Pointer, panel: Index
+        self,
+        code: Evaluator,
+        batch: Point,
+        rows: list[Point],
+        staged: Pointer,
+        fetch: Fetch,
+        panel: Index,
     ) -> Tile:
         lanes, group = self._lanes, self._tiling.group
         corner = batch | {self._column: panel * self._width} | dict.fromkeys(self._dot.axes, 0)
         first = substitute(self._dot.operands[1], corner)
         assert isinstance(first, Read)
-        weights = code.pointer(first)
+        sums_of = partial(self._sums, code, staged, code.pointer(first), partial(fetch, panel))
         extents = [axis.extent for axis in self._dot.axes]
         if not group:
             zeros = [code.function.constant(0, INT32)] * len(rows)
             steps = ceil_divide(product(extents), self._stride)
-            return self._sums(code, staged, weights, zeros, 0, steps)
+            return sums_of(zeros, 0, steps)
 
         scale, start = self._dot.operands[2:]
         columns = column_vectors(panel, self._tiling.vectors, lanes)
@@ -99,7 +105,7 @@ class IntegerProduct(Product):
             at = dict(zip(self._dot.axes, unflatten(number * group, extents), strict=True))
             starts = [code.value(substitute(start, row | at)) for row in rows]
             steps = group // self._stride
-            tile = self._sums(code, staged, weights, starts, number * steps, steps)
+            tile = sums_of(starts, number * steps, steps)
             for row, row_totals, sums in zip(rows, totals, tile, strict=True):
                 for column, total, whole in zip(columns, row_totals, sums, strict=True):
                     factor = code.value(substitute(scale, row | at | {self._column: column}))
@@ -111,6 +117,7 @@ class IntegerProduct(Product):
         code: Evaluator,
         staged: Pointer,
         weights: Pointer,
+        fetch: Callable[[Index, int], None],
         starts: list[Value],
         first: Index,
         steps: Index,
@@ -132,7 +139,7 @@ class IntegerProduct(Product):
             for step in (first + turn * together + n for n in range(together)):
                 at = code.address(weights, step * self._width * form.depth)
                 wide = [right_operand(form, at + n * size, lanes) for n in range(count)]
-                self._prefetch(at, count * size)
+                fetch(step, count * size)
                 for half in range(1 + tiling.nibbles):
                     start = code.address(staged, step * self._stride) + half * form.depth
                     rights = [nibbles(form, w, half) for w in wide] if tiling.nibbles else wide

@@ -7,7 +7,6 @@ the block streams from the second, where consecutive tasks find it again.
 import math
 from collections.abc import Callable, Sequence
 
-from rushlight.compiler.dtypes import UINT8
 from rushlight.compiler.ir.expression import Reduce, cost, work
 from rushlight.compiler.ir.index import (
     Index,
@@ -22,6 +21,7 @@ from rushlight.compiler.ir.term import find, substitute, walk
 from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.lookahead import Lookahead
 from rushlight.compiler.kernels.nest import Nest, Read, reads_at
 from rushlight.compiler.kernels.tile import (
     Point,
@@ -38,9 +38,11 @@ from rushlight.compiler.language.values import Value
 from rushlight.compiler.target import Target
 
 _ENOUGH_TASKS = 16
-_LINE, _AHEAD = 64, 6144
+_MOST_TILES_TO_PREFETCH = 32
 # An epilogue is written out for the whole tile only where it is short and so is the product.
 _SHALLOW, _SHORT_EPILOGUE = 128, 16
+
+Fetch = Callable[[Index, Index, int], None]
 
 
 class Product(Kernel):
@@ -61,11 +63,15 @@ class Product(Kernel):
         self._depth = upper(product(axis.extent for axis in self._dot.axes))
         outer = [axis.extent for axis in self._batch]
         row_tiles = ceil_divide(self.height, self._tiling.rows)
-        panel_bytes = max(self._depth * self._width * self._dot.operands[1].dtype.itemsize, 1)
+        panel_bytes = self._depth * self._width * self._dot.operands[1].dtype.itemsize
+        self._panel_bytes = panel_bytes = max(panel_bytes >> self._tiling.nibbles, 1)
         # Where the height varies, a second kernel takes the calls with the fewest rows.
         least_tiles = 1 if few_rows else max(min(upper(row_tiles), 4), 1)
         is_large = panel_bytes * upper(self._panels) > target.cache_bytes // 8
-        self._streams = is_large and self._tiling.rows <= 2 and not target.bare_metal
+        is_short = lower(row_tiles) <= _MOST_TILES_TO_PREFETCH
+        is_one_stream = self._tiling.vectors == nest.tilings[0].vectors
+        self._streams = is_large and is_short and is_one_stream and not target.bare_metal
+        self._row_tiles = 1 if few_rows else row_tiles
         enough = _ENOUGH_TASKS if target.threaded else 1
         blocks = max(
             ceil_divide(upper(self._panels), max(target.cache_bytes // 4 // panel_bytes, 1)),
@@ -104,7 +110,8 @@ class Product(Kernel):
         self, code: Evaluator, batch: Point, block: Index, row_tile: Index, scratch: Pointer
     ) -> None:
         first_row, first = row_tile * self._tiling.rows, block * self._block
-        multiply_panel = self._multiplier(code, batch, first_row, scratch)
+        fetch = self._lookahead(code, batch, first, row_tile)
+        multiply_panel = self._multiplier(code, batch, first_row, scratch, fetch)
         with code.loop(self._panels, first, minimum(first + self._block, self._panels)) as panel:
             tile = multiply_panel(panel)
             if self._finishes_in_registers():
@@ -117,7 +124,7 @@ class Product(Kernel):
                 self._finish_row_by_row(code, tile, batch, first_row, panel)
 
     def _multiplier(
-        self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer
+        self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer, fetch: Fetch
     ) -> Callable[[Index], Tile]:
         """A function that generates the sums of these rows and one panel."""
         left, right = self._dot.operands
@@ -127,15 +134,28 @@ class Product(Kernel):
         def multiply_panel(panel: Index) -> Tile:
             columns = column_vectors(panel, self._tiling.vectors, self._lanes)
             rights = [substitute(right, batch | {self._column: column}) for column in columns]
-            return multiply(code, self._dot.axes, lefts, rights, self._lanes)
+            size = self._width * right.dtype.itemsize
+            return multiply(
+                code,
+                self._dot.axes,
+                lefts,
+                rights,
+                self._lanes,
+                lambda step: fetch(panel, step, size),
+            )
 
         return multiply_panel
 
-    def _prefetch(self, weights: Pointer, size: int) -> None:
-        """Ask for the bytes that follow, where few rows leave a tile waiting for memory."""
-        if self._streams:
-            for line in range(0, size, _LINE):
-                (weights.cast(UINT8) + (_AHEAD + line)).prefetch()
+    def _lookahead(self, code: Evaluator, batch: Point, first: Index, tile: Index) -> Fetch:
+        """What to call at each step of a panel, given the bytes that a step reads."""
+        right, corner = self._dot.operands[1], batch | dict.fromkeys(self._dot.axes, 0)
+        if not self._streams or not isinstance(right, Read):
+            return lambda *step: None
+        start = code.pointer(substitute(right, corner | {self._column: first * self._width}))
+        ahead = Lookahead(code, start, self._block * self._panel_bytes, tile, self._row_tiles)
+        return lambda panel, step, size: ahead.fetch(
+            (panel - first) * -(-self._panel_bytes // size) + step, size
+        )
 
     def _row(self, batch: Point, position: Index) -> Point:
         return batch | row_point(self._rows, self.height, position)

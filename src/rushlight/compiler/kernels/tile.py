@@ -7,9 +7,9 @@ right one, and adds all their products to sums that stay in registers.
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from rushlight.compiler.ir.expression import Expr
+from rushlight.compiler.ir.expression import Expr, as_expr, as_index
 from rushlight.compiler.ir.graph import Tiling
-from rushlight.compiler.ir.index import Axis, Index, ceil_divide, minimum, unflatten, upper
+from rushlight.compiler.ir.index import Axis, Index, ceil_divide, flatten, minimum, unflatten, upper
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import merge, split
 from rushlight.compiler.kernels.evaluator import Evaluator, lane
@@ -118,14 +118,21 @@ class Sums:
 
 
 def multiply(
-    code: Evaluator, depth: Sequence[Axis], lefts: list[Expr], rights: list[Expr], lanes: int
+    code: Evaluator,
+    depth: Sequence[Axis],
+    lefts: list[Expr],
+    rights: list[Expr],
+    lanes: int,
+    at_step: Callable[[Index], None],
 ) -> Tile:
     """The sums over `depth` of each left expression times each right one."""
-    axes, terms = merge(*split(depth, lefts + rights))
+    position = as_expr(flatten(depth, [axis.extent for axis in depth]))
+    axes, (position, *terms) = merge(*split(depth, [position, *lefts, *rights]))
     zero = code.function.constant(0, lefts[0].dtype, lanes)
     sums = Sums([[zero] * len(rights)] * len(lefts))
     with code.unrolled(axes, _UNROLLED_DEPTH * (1 + (len(rights) == 1))) as points:
         for point in points:
+            at_step(as_index(substitute(position, point)) or 0)
             here = [substitute(term, point) for term in terms]
             vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]
             sums.add([partial(code.value, term) for term in here[: len(lefts)]], vectors)
