@@ -128,7 +128,7 @@ def assert_within_one_step(actual, expected):
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_static_layers_are_within_one_step(name):
-    # Bochs 2.7 doubles the displacement of an EVEX vpinsrb, which a remainder of 3 bytes uses.
+    # Bochs 2.7 doubles the displacement of an EVEX vpinsrb or vpextrb, which odd remainders use.
     program, inputs, expected = static_case(18 if isinstance(MACHINES[name], Bochs) else 19)
     artifact, (results,) = run_on(MACHINES[name], RECORDS[name], program, [inputs])
     assert_within_one_step(results, expected)
@@ -162,11 +162,13 @@ class Dynamic(nn.Module):
 
 
 @cache
-def dynamic_case():
+def dynamic_case(odd):
     torch.manual_seed(0)
-    model = Layers([Dynamic(29, 75), Dynamic(40, 128, 32), Dynamic(7, 48, 48), Dynamic(64, 64, 16)])
+    model = Layers(
+        [Dynamic(29, odd), Dynamic(40, 128, 32), Dynamic(7, 48, 48), Dynamic(64, 64, 16)]
+    )
     calls = [
-        [torch.randn(rows, depth) + 1 for depth in (75, 128, 48)] + [torch.randn(1, 64)]
+        [torch.randn(rows, depth) + 1 for depth in (odd, 128, 48)] + [torch.randn(1, 64)]
         for rows in (5, 1, 13)
     ]
     rows = {0: Dim("rows", min=1, max=16)}
@@ -176,7 +178,7 @@ def dynamic_case():
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_dynamic_layers_match(name):
-    program, calls, expected = dynamic_case()
+    program, calls, expected = dynamic_case(76 if isinstance(MACHINES[name], Bochs) else 75)
     artifact, results = run_on(MACHINES[name], RECORDS[name], program, calls)
     assert_matches(results, expected)
     kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "product" in kernel]

@@ -319,7 +319,7 @@ class Call(Transfer):
 class Bands(NamedTuple):
     """Its symbols have no slots: the kernel that loops over the bands gives their values."""
 
-    count: Index
+    total: Index
     number: Symbol
     follows: Symbol
     """1 if the same thread has just computed the band before."""
@@ -358,7 +358,7 @@ class Together(Effect):
 
     def __str__(self) -> str:
         lines = (f"{each} {each.definition}  # {each.origin}" for each in self.whole)
-        return "\n    ".join([f"in {self.bands.count} bands:", *lines])
+        return "\n    ".join([f"in {self.bands.total} bands:", *lines])
 
 
 @dataclass(eq=False)

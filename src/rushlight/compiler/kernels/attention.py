@@ -50,7 +50,7 @@ _TASKS_FOR_EACH_HELPER = 4
 
 class Keys(NamedTuple):
     first: Index
-    count: Index
+    length: Index
 
 
 def _end_of_visible(score: Expr, key: Axis) -> "Index | None":
@@ -162,7 +162,7 @@ class Attention(Kernel):
                         row_scores = code.address(scores, number * self._scores_stride)
                         top = self._modify(code, row_scores, row, keys)
                         row_state = code.address(state, number * self._state_stride)
-                        self._exponentiate(code, row_scores, row_state, top, keys.count)
+                        self._exponentiate(code, row_scores, row_state, top, keys.length)
                     self._mix(code, scores, state, batch, keys, staged)
         with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)
@@ -185,7 +185,7 @@ class Attention(Kernel):
         vectors = (at_most(reduce(at_least, ends), self._keys) + (self._lanes - 1)) / self._lanes
         with code.function.when(vectors > 0):
             count = code.bind(vectors, self._keys // self._lanes + 1) * self._lanes
-            yield Keys(first_key, minimum(block.count, count))
+            yield Keys(first_key, minimum(block.length, count))
 
     def _modify(self, code: Evaluator, scores: Pointer, row: Point, keys: Keys) -> Value:
         """Scale and mask one query's scores, and return the greatest."""
@@ -193,7 +193,7 @@ class Attention(Kernel):
         tops = {
             n: Variable(function.constant(-math.inf, FLOAT32, n)) for n in widths(extent, lanes)
         }
-        first_key, stop = keys.first, keys.first // lanes + ceil_divide(keys.count, lanes)
+        first_key, stop = keys.first, keys.first // lanes + ceil_divide(keys.length, lanes)
         for key in code.sweep(extent, lanes, first_key // lanes, stop):
             raw = code.hold(code.read(scores, key - first_key))
             modified = replace(self._attend.operands[0], self._dot, raw)
@@ -203,7 +203,7 @@ class Attention(Kernel):
             top.set(at_least(top.get(), score))
         if extent % lanes != 0:  # so that the exponentials need no remainder loop
             padding = function.constant(-math.inf, FLOAT32, lanes)
-            code.address(scores, keys.count).store(padding)
+            code.address(scores, keys.length).store(padding)
         return reduce(at_least, (top.get().fold(at_least) for top in tops.values()))
 
     def _exponentiate(

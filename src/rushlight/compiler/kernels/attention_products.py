@@ -34,7 +34,7 @@ class TiledAttention(Attention):
             self.few_rows = 2 * _MOST_DECODED_ROWS
 
     def _key_panels(self, block: Keys) -> Index:
-        return ceil_divide(block.count, self._key_width)
+        return ceil_divide(block.length, self._key_width)
 
     def _stage(self, code: Evaluator, batch: Point, block: Keys, to: Pointer) -> None:
         lanes, depth, width = self._lanes, self._depth, self._key_width
@@ -50,7 +50,7 @@ class TiledAttention(Attention):
                 spill([[each] for each in columns], code.address(panel, position * width), width)
 
         width, extent = self._value_width, self._column.extent
-        with code.loop(self._keys, 0, block.count) as key:
+        with code.loop(self._keys, 0, block.length) as key:
             row = code.address(to, self._values_start + key * width)
             if extent % width != 0:  # leftovers may be denormal, and slow to multiply
                 zeros = code.function.constant(0, FLOAT32, width)
@@ -91,7 +91,7 @@ class TiledAttention(Attention):
             start = code.address(state, panel * width)
             values = code.address(staged, self._values_start + panel * width * self._keys)
             sums = Sums([self._vectors(start + row * self._state_stride, width) for row in rows])
-            with code.loop(self._keys, 0, block.count) as step:
+            with code.loop(self._keys, 0, block.length) as step:
                 at = code.address(weights, step)
                 lefts = [partial(at.__getitem__, row * self._scores_stride) for row in rows]
                 sums.add(lefts, self._vectors(code.address(values, step * width), width))
@@ -114,7 +114,7 @@ class DirectAttention(Attention):
         self, code: Evaluator, scores: Pointer, rows: list[Point], block: Keys, staged: Pointer
     ) -> None:
         (query, keys), extent = self._dot.operands, self._depth.extent
-        with code.loop(self._keys, 0, block.count) as step:
+        with code.loop(self._keys, 0, block.length) as step:
             zeros = {n: code.function.constant(0, FLOAT32, n) for n in widths(extent, self._lanes)}
             sums = {n: Sums([[zero]] * len(rows)) for n, zero in zeros.items()}
             for position in code.sweep(extent, self._lanes, unrolled=16):
@@ -143,7 +143,7 @@ class DirectAttention(Attention):
         for column in code.sweep(self._column.extent, self._value_width):
             start, lanes = code.address(state, column), lanes_in(column)
             sums = Sums([[(start + row * self._state_stride).load(lanes)] for row in rows])
-            with code.loop(self._keys, 0, block.count) as step:
+            with code.loop(self._keys, 0, block.length) as step:
                 at = code.address(weights, step)
                 point = batch | {self._key: block.first + step, self._column: column}
                 value = code.value(substitute(self._attend.operands[1], point)).broadcast(lanes)

@@ -29,7 +29,7 @@ class Fusion(NamedTuple):
 class Fused(Kernel):
     def __init__(self, fusion: Fusion, whole: Sequence[Kernel], target: Target) -> None:
         """`whole` are the kernels as they would be without bands."""
-        self._fusion, count = fusion, fusion.bands.count
+        self._fusion, count = fusion, fusion.bands.total
         # Each run of bands computes its first border again, so there are few runs.
         runs = (thread_count(target) - 1) * _TASKS_FOR_EACH_HELPER + 1
         self.tasks = [minimum(runs, count) if fusion.carries else count]
@@ -40,7 +40,7 @@ class Fused(Kernel):
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         members, bands, carries, in_scratch, window_bytes = self._fusion
-        first, end = (code.word(n * bands.count // self.tasks[0]) for n in (task[0], task[0] + 1))
+        first, end = (code.word(n * bands.total // self.tasks[0]) for n in (task[0], task[0] + 1))
         distance = code.word(scratch.address()) - code.word(
             Symbol(int(Slot.SCRATCH), -(1 << 63), (1 << 63) - 1)
         )

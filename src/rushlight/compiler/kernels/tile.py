@@ -60,7 +60,7 @@ def best_tiling(
 
 
 def cycles(tiling: Tiling, height: Index, width: Index, lanes: int) -> float:
-    """For one step of the depth, at two multiply-adds and two loads a cycle and a latency of four."""
+    """For a step of the depth, at two multiply-adds and two loads a cycle and a latency of four."""
     step = max(tiling.rows * tiling.vectors / 2, (tiling.rows + tiling.vectors) / 2, 4)
     # Vectors cost a little more than broadcasts, since they stream from the second-level cache.
     step += 0.2 * tiling.vectors + 0.05 * tiling.rows

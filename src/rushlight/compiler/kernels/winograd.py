@@ -180,12 +180,12 @@ class Winograd(Kernel):
                 for row, size in self._steps.items()
             }
             point = corner | {row: corner[row] + step for row, step in within.items()}
-            start = flatten(list(within.values()), sizes) * width - panel * width
+            first = flatten(list(within.values()), sizes) * width - panel * width
             vectors = self._tiling.vectors
             for column in code.sweep(
                 self._column.extent, lanes, panel * vectors, (panel + 1) * vectors
             ):
-                total = self._exact(code, code.address(outputs, start + column), point, column)
+                total = self._exact(code, code.address(outputs, first + column), point, column)
                 point |= {self._column: column}
                 code.finish(self._nest.destination, self._nest.body, self._dot, total, point)
 

@@ -12,7 +12,7 @@ from rushlight.compiler.ir.expression import (
     Expr,
     Load,
     Reduce,
-    reduce,
+    reduce_over,
     where,
 )
 from rushlight.compiler.ir.graph import Method, Step, Tensor
@@ -80,7 +80,7 @@ class _Match:
         reducer = ATTEND
         if weights is not softmax:
             # PyTorch's own attention gives 0 for a row in which every key is masked.
-            unmasked = reduce(GREATEST, [key.extent], lambda j: ~_at(score, key, j).eq(-math.inf))
+            unmasked = reduce_over(GREATEST, [key], ~score.eq(-math.inf))
             flag = loads[0]
             if weights is not where(~flag, 0.0, softmax):
                 return None
