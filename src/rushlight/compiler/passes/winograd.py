@@ -121,7 +121,7 @@ class _Convolution:
         weights = depth * upper(self._column.extent)
         arithmetic = share * rows * weights / self._target.lanes / 2
         memory = 4 * weights / _BYTES_PER_CYCLE
-        return max(arithmetic, memory) + 0.5 * min(arithmetic, memory)
+        return max(arithmetic, memory) + 0.3 * min(arithmetic, memory)
 
     def _direct_cycles(self) -> float:
         rows, depth = (upper(product(a.extent for a in s)) for s in (self._rows, self._dot.axes))
