@@ -8,7 +8,7 @@ from rushlight.cli.calls import arguments_to_time, bind, choose_method
 from rushlight.cli.printing import say_json, say_table, time_text
 from rushlight.cli.progress import abandonable, loading, waiting
 from rushlight.devtools import profiling
-from rushlight.devtools.profiling import Total
+from rushlight.devtools.profiling import Launch, Total
 from rushlight.errors import InputError
 from rushlight.formats.files import write_atomically
 from rushlight.runtime import Model, Program
@@ -44,6 +44,7 @@ def profile(
     reading = limits.bytes_per_second(chosen.weight_bytes)
     setting = {"target": loaded.target, "threads": loaded.threads}
     if as_json:
+        lists: dict[str, Sequence[Total | Launch]]
         lists = {"kernels": kernels, "modules": modules, "launches": launches}
         return say_json(
             {

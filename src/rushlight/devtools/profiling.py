@@ -92,7 +92,7 @@ def _record(method: Method, call: Callable[[], object], seconds: float) -> list[
         marks = np.full((room, len(Mark)), -1, np.int64)
         with method.recording(marks):
             call()
-        count = np.count_nonzero(marks[:, Mark.SPAN] >= 0)
+        count = int(np.count_nonzero(marks[:, Mark.SPAN] >= 0))
         if count == room:  # a loop launches its kernels many times
             room *= 4
         else:

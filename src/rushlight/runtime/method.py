@@ -65,7 +65,7 @@ class Method:
         self.multiply_adds, self.weight_bytes = entry.multiply_adds, entry.weight_bytes
         self.kernels, self.trace = entry.kernels, entry.trace
         self._context = context = executable.new_context(entry)
-        self._words = memoryview(context)  # which gives Python's integers, and sooner
+        self._words = context.data  # which gives Python's integers, and sooner
         self.state = {(s.memory_id, s.offset): state.storage(name, s) for s in entry.states}
         """The live bytes of each state, by its memory id and offset in the file's plan."""
         for each, storage in zip(entry.states, self.state.values(), strict=True):

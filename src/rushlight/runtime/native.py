@@ -20,6 +20,8 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 class Library:
     """Its code is unloaded when the last reference to it goes."""
 
+    _addresses: Any
+
     def __init__(self, objects: Sequence[bytes], symbols: Iterable[str]) -> None:
         image = link(objects[0]) if len(objects) == 1 and sys.platform == "linux" else None
         mapped = _mapped(image) if image else None
