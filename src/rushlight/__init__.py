@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 from rushlight.api import export
 from rushlight.errors import Error
+from rushlight.limits import Limits
 
 if TYPE_CHECKING:
     from rushlight.runtime import load
 
 __version__ = "0.1.0"
-__all__ = ["Error", "export", "load"]
+__all__ = ["Error", "Limits", "export", "load"]
 
 
 def __getattr__(name: str) -> Any:

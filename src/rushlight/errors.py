@@ -17,6 +17,10 @@ class UnsupportedError(Error):
     """A valid program needs something that Rushlight cannot do."""
 
 
+class LimitError(UnsupportedError):
+    """A program needs more than its `Limits` allow."""
+
+
 class ExportError(Error):
     """A model cannot be turned into a program."""
 

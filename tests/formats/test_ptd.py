@@ -119,7 +119,7 @@ def test_a_key_must_name_a_buffer():
 def test_truncation_names_the_first_tensor_cut_off():
     data = serialize(PAYLOAD)
     entries = DataFile(data, "model.ptd").entries
-    for size in range(len(data)):
+    for size in range(1, len(data)):
         with pytest.raises(FormatError, match=rf"cut\.ptd is truncated.*found {size}\b") as caught:
             DataFile(data[:size], "cut.ptd")
         if size >= entries["weight"].span.offset:

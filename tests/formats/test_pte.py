@@ -179,7 +179,7 @@ def test_the_short_header_of_old_releases(portable):
 @pytest.mark.parametrize("header", [bytes, with_short_header])
 def test_every_truncation_is_reported_on_opening(delegated, header):
     data = header(delegated.buffer)
-    for size in range(len(data)):
+    for size in range(1, len(data)):
         with pytest.raises(FormatError, match=rf"cut\.pte is truncated.* bytes, found {size:,}$"):
             ProgramFile(data[:size], "cut.pte")
     with pytest.raises(FormatError, match=f"expected {len(data):,} bytes"):
@@ -220,7 +220,7 @@ def finder(kind):
         (constant, "sizes", [3, -3], "negative size"),
         (constant, "sizes", [300, 3], "needs 3,600 bytes"),
         (constant, "sizes", [2**31 - 1] * 2, "too large"),
-        (constant, "sizes", [1] * 17, "17 axes"),
+        (constant, "sizes", [1] * 65, "65 axes"),
         (constant, "dim_order", [1, 1], "no permutation"),
         (constant, "storage_offset", 4, "storage offset"),
         (constant, "shape_dynamism", 2, "no upper bound"),

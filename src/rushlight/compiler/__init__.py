@@ -13,5 +13,6 @@ if TYPE_CHECKING:
 def check_program(file: "ProgramFile") -> None:
     """Raise `UnsupportedError`, naming every operator that cannot run."""
     from rushlight.compiler.lifting.lifter import lift
+    from rushlight.limits import chosen_limits
 
-    lift(file)
+    lift(file, chosen_limits())

@@ -22,6 +22,7 @@ from rushlight.compiler.passes.integer_storage import keep_integers
 from rushlight.compiler.passes.layout import lay_out
 from rushlight.compiler.passes.locality import fuse_depth_first, fuse_rows
 from rushlight.compiler.passes.memory import plan_weights
+from rushlight.compiler.passes.metering import external_bytes, memory_needed, meter
 from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
 from rushlight.compiler.passes.sharing import share_operands, share_tables
@@ -32,6 +33,9 @@ from rushlight.compiler.passes.winograd import use_winograd
 from rushlight.compiler.target import Target
 from rushlight.errors import InputError
 from rushlight.formats.pte import ProgramFile
+from rushlight.limits import Limits
+
+_DEFAULTS = Limits()
 
 
 class Graphs(NamedTuple):
@@ -90,16 +94,18 @@ def compile_program(
     skip: Collection[str] = (),
     show: Callable[[str, str], None] | None = None,
     traced: bool = False,
+    limits: Limits = _DEFAULTS,
 ) -> Artifact:
     """`skip` names optimisations to leave out. `show` gets each stage's name and its result.
 
     A `traced` method records when each of its kernels ends.
     """
-    graphs = _optimise(file, target, skip, show)
+    graphs = _optimise(file, target, skip, show, limits)
     weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target, traced)
     entries = _entries(emitter, graphs.methods, "")
     preparation = emitter.entry(graphs.prepare, "prepare")
+    _check_memory(file, graphs, [*entries.values(), preparation], weight_bytes, limits)
     if show:
         show("emit", str(emitter.module))
     objects, sources = (object_code(emitter.module, target),), _sources(graphs.prepare)
@@ -107,7 +113,12 @@ def compile_program(
 
 
 def compile_for_device(
-    file: ProgramFile, target: Target, host: Target, prefix: str, arena_limit: int | None = None
+    file: ProgramFile,
+    target: Target,
+    host: Target,
+    prefix: str,
+    arena_limit: int | None = None,
+    limits: Limits = _DEFAULTS,
 ) -> tuple[Artifact, Artifact]:
     """The methods for `target`, and an artifact whose `prepare` packs their weights on `host`.
 
@@ -116,7 +127,7 @@ def compile_for_device(
     """
     # With a limit, the bands are chosen to fit it.
     skip = () if arena_limit is None else ("fuse_depth_first", "fuse_rows")
-    graphs = _optimise(file, target, skip, None)
+    graphs = _optimise(file, target, skip, None, limits)
     weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target)
     if arena_limit is not None:
@@ -129,6 +140,7 @@ def compile_for_device(
     host = host._replace(lanes=target.lanes)
     packer = Emitter(new_module(host), host)
     preparation = packer.entry(graphs.prepare, "prepare")
+    _check_memory(file, graphs, [*entries.values(), preparation], weight_bytes, limits)
     packing = Artifact(
         (object_code(packer.module, host),),
         {},
@@ -147,17 +159,28 @@ def _optimise(
     target: Target,
     skip: Collection[str],
     show: Callable[[str, str], None] | None,
+    limits: Limits,
 ) -> Graphs:
     optional = [each.name for each in PASSES if each.optional]
     if unknown := set(skip).difference(optional):
         raise InputError(f"only {', '.join(optional)} can be skipped, not {', '.join(unknown)}")
-    graphs = Graphs(lift(file), Method("(prepare)", [], Slot.FIRST_FREE), target)
+    graphs = Graphs(lift(file, limits), Method("(prepare)", [], Slot.FIRST_FREE), target)
     for name, run, _ in (Pass("lift", lambda graphs: None), *PASSES):
         if name not in skip:
             run(graphs)
             if show:
                 show(name, "\n".join(map(str, (graphs.prepare, *graphs.methods))))
+    for method in (graphs.prepare, *graphs.methods):
+        meter(method, limits, target, file.name)
     return graphs
+
+
+def _check_memory(
+    file: ProgramFile, graphs: Graphs, entries: list[Entry], weight_bytes: int, limits: Limits
+) -> None:
+    stored = len(file.data) + external_bytes(_sources(graphs.prepare))
+    needed = memory_needed(entries, weight_bytes, stored)
+    limits.check("memory", needed, f"{file.name} needs {needed:,} bytes at its greatest sizes")
 
 
 def _entries(emitter: Emitter, methods: list[Method], prefix: str) -> dict[str, Entry]:

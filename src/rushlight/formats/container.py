@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from rushlight.errors import FormatError, InputError
 from rushlight.formats.cord import BytesLike, Cord
+from rushlight.formats.lookalikes import lookalike
 from rushlight.formats.named_data import DataPayload, data_of
 from rushlight.formats.schema import DataSegment
 
@@ -19,26 +20,27 @@ HEADER_START = 8  # after the root offset and the identifier
 SEGMENT_ALIGNMENT = 128
 
 _KINDS = {PROGRAM_IDENTIFIER: "a program (.pte)", DATA_IDENTIFIER: "a data file (.ptd)"}
-_LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer (fetch the real file with `git lfs pull`)",
-    b"PK\x03\x04": "a zip archive, such as a .pt or .pt2 (export it first)",
+_WHERE_IT_GOES = {
+    PROGRAM_IDENTIFIER: "give it as the program, and its .ptd file as the data",
+    DATA_IDENTIFIER: "give its .pte file as the program, and this one as the data",
 }
 
 
 def check_identifier(data: memoryview, name: str, expected: bytes) -> None:
-    require_size(data, name, HEADER_START, at_least=True)
-    start = bytes(data[:32])
-    found = start[4:8]
+    found = bytes(data[4:HEADER_START])
     if found == expected:
         return
-    lookalike = next((kind for mark, kind in _LOOKALIKES.items() if start.startswith(mark)), None)
-    if kind := _KINDS.get(found, lookalike):
-        raise FormatError(f"{name} is {kind}, not {_KINDS[expected]}")
+    if not data:
+        raise FormatError(f"{name} is empty")
+    if mistake := (_KINDS[found], _WHERE_IT_GOES[found]) if found in _KINDS else lookalike(data):
+        raise FormatError(f"{name} is {mistake[0]}, not {_KINDS[expected]}: {mistake[1]}")
+    require_size(data, name, HEADER_START, at_least=True)
     same_family = found[:2] == expected[:2] and found[2:].isdigit()
     verdict = "is in another version of the format of" if same_family else "is not"
+    advice = "; it needs a newer Rushlight" if same_family and found > expected else ""
     raise FormatError(
         f"{name} {verdict} {_KINDS[expected]}: its identifier is {repr(found)[1:]}, "
-        f"not {expected.decode()!r}"
+        f"not {expected.decode()!r}{advice}"
     )
 
 

@@ -9,7 +9,7 @@ from rushlight.formats.arrays import borrow_array, dense_dim_order, dim_order_of
 from rushlight.formats.scalar_types import ScalarType, byte_size, numpy_dtype, scalar_type
 from rushlight.formats.tables.declaration import Int32, UInt8
 
-MAX_RANK = 16
+_MOST_AXES = 64  # as in NumPy
 
 
 class TensorShapeDynamism(IntEnum):
@@ -41,8 +41,8 @@ class TensorLayout:
     def fault(self) -> str | None:
         """Why no tensor can have this layout, as a phrase to follow the tensor's name."""
         rank = len(self.sizes)
-        if rank > MAX_RANK:
-            return f"has {rank} axes, and the limit is {MAX_RANK}"
+        if rank > _MOST_AXES:
+            return f"has {rank} axes, and no tensor can have over {_MOST_AXES}"
         if min(self.sizes, default=0) < 0:
             return f"has a negative size in {self.sizes}"
         if sorted(self.dim_order) != list(range(rank)):

@@ -11,6 +11,7 @@ from rushlight.formats.delegation import Delegation
 
 METADATA_KEY = "rushlight.metadata"
 _VERSION = 1
+DEEPEST = 100
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Metadata:
         """Parse and check the entry. Errors call its file `name`."""
         try:
             document = json.loads(bytes(data))
+            check_depth(document)
             version = _convert(_Versioned, document, METADATA_KEY).version
             if version > _VERSION:
                 raise FormatError(
@@ -83,6 +85,16 @@ class Metadata:
             return _convert(cls, document, METADATA_KEY)
         except (ValueError, RecursionError) as error:
             raise FormatError(f"{name} has damaged metadata: {error}") from None
+
+
+def check_depth(document: Any) -> None:
+    """Whatever copies or prints a document recurses through it."""
+    level = [document]
+    for _ in range(DEEPEST):
+        containers = (each for each in level if isinstance(each, dict | list))
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    if level:
+        raise ValueError(f"it is nested over {DEEPEST} deep")
 
 
 @dataclass
@@ -108,13 +120,16 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
             return {
                 k: _convert(item_hint, item, f"{where}[{k!r:.80}]") for k, item in value.items()
             }
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            break
+        if type(value) is str:
+            value.encode()  # JSON can spell half a character, which nothing can print
         return value
     raise ValueError(f"{where} cannot be {value!r:.80}")
 
 
 def _convert_object(record: Any, value: dict[str, Any], where: str) -> Any:
     fields = dataclasses.fields(record)
-    value = {item.name: None for item in fields if item.default is None} | value
     value = {item.name: None for item in fields if item.default is None} | value
     if missing := [item.name for item in fields if item.name not in value]:
         raise ValueError(f"{where} lacks {', '.join(missing)}")

@@ -8,6 +8,8 @@ from rushlight.formats import schema
 from rushlight.formats.metadata import Extent, InputInfo, MethodInfo, Range
 from rushlight.formats.span import Span
 
+NUMBERS = schema.Int, schema.Bool, schema.Double
+
 
 class Storage(Protocol):
     name: str
@@ -117,6 +119,10 @@ class _Verifier:
                 self.check_references(args)
             case schema.MoveCall(source, target):
                 self.check_references([source, target])
+                is_tensor = isinstance(self.values[source], schema.Tensor)
+                self.check_references(
+                    [source, target], *((schema.Tensor,) if is_tensor else NUMBERS)
+                )
             case schema.JumpFalseCall(condition, destination):
                 self.check_references([condition], schema.Bool, schema.Tensor)
                 if destination != chain_length:  # which means to finish
@@ -132,8 +138,10 @@ class _Verifier:
         if info.modules and len(info.modules) != len(instructions):
             self.fail(f"describes {len(info.modules)} instructions, of {len(instructions)}")
         for symbol, limits in info.symbols.items():
-            if not -(2**63) <= limits.minimum <= limits.maximum < 2**63:
+            if limits.minimum > limits.maximum:
                 self.fail(f"gives {symbol!r} the range {limits.minimum} to {limits.maximum}")
+        if min(info.delegate_results or [0]) < 0:
+            self.fail("gives a delegate a negative count of results")
         for described, index in zip(info.inputs, inputs, strict=True):
             self.subject = f"the metadata of input {described.name!r}"
             self.check_input(described, self.values[index], info.symbols)
@@ -144,19 +152,25 @@ class _Verifier:
         if not isinstance(value, schema.Tensor):
             if described.shape is not None:
                 self.fail("gives a shape to a value that is not a tensor")
+            if described.value is not None:
+                self.check_extent(described.value, symbols, -(2**63), 2**63 - 1)
             return
         if described.shape is None or len(described.shape) != len(value.sizes):
             self.fail(f"does not have the {len(value.sizes)} axes of its tensor")
         for extent, bound in zip(described.shape, value.sizes, strict=True):
-            if not isinstance(extent, Extent):
-                if extent != bound:
-                    self.fail(f"has the size {extent} where its tensor has {bound}")
-                continue
-            if extent.symbol not in symbols:
-                self.fail(f"uses the unknown symbol {extent.symbol!r}")
-            if not 0 < extent.scale < 2**63 or abs(extent.offset) >= 2**63:
-                self.fail(f"scales {extent.symbol!r} by {extent.scale} and adds {extent.offset}")
-            limits = symbols[extent.symbol]
-            low, high = (extent.scale * n + extent.offset for n in (limits.minimum, limits.maximum))
-            if low < 0 or high > bound:
-                self.fail(f"allows sizes {low} to {high} where its tensor allows 0 to {bound}")
+            if isinstance(extent, Extent):
+                self.check_extent(extent, symbols, 0, bound)
+            elif extent != bound:
+                self.fail(f"has the size {extent} where its tensor has {bound}")
+
+    def check_extent(
+        self, extent: Extent, symbols: dict[str, Range], least: int, greatest: int
+    ) -> None:
+        if extent.symbol not in symbols:
+            self.fail(f"uses the unknown symbol {extent.symbol!r}")
+        if not 0 < extent.scale < 2**31 or abs(extent.offset) >= 2**31:
+            self.fail(f"scales {extent.symbol!r} by {extent.scale} and adds {extent.offset}")
+        limits = symbols[extent.symbol]
+        low, high = (extent.scale * n + extent.offset for n in (limits.minimum, limits.maximum))
+        if low < least or high > greatest:
+            self.fail(f"allows sizes {low} to {high} where its tensor allows {least} to {greatest}")

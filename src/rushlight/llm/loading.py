@@ -5,6 +5,7 @@ from dataclasses import replace
 from rushlight import runtime
 from rushlight.errors import InputError
 from rushlight.formats.files import FilePath
+from rushlight.limits import Limits
 from rushlight.llm import conventions
 from rushlight.llm.feeding import RowFeeder
 from rushlight.llm.session import Session
@@ -20,6 +21,7 @@ def load(
     threads: int | None = None,
     tokenizer: FilePath | None = None,
     data: DataSources = None,
+    limits: Limits | None = None,
 ) -> Session:
     """Open a language model, ours or ExecuTorch's.
 
@@ -27,7 +29,7 @@ def load(
     ExecuTorch's files need one. Ours carry their own, which it replaces.
     """
     files = None if tokenizer is None else TokenizerFiles(tokenizer)
-    model = runtime.load(path, threads, data)
+    model = runtime.load(path, threads, data, limits=limits)
     return _ours(model, files) if SETTINGS in model.properties else _executorchs(model, files)
 
 

@@ -31,7 +31,8 @@ class Parameters:
         keys = [None] * len(positional.children) + list(named.keys)
         for tree, key in zip(positional.children + named.children, keys, strict=False):
             # A port's name is the parameter's, followed by the path into any container.
-            name = key or (re.split(r"[\[.]", ports[first].name)[0] if tree.leaves else "")
+            name = key if isinstance(key, str) else ""
+            name = name or (re.split(r"[\[.]", ports[first].name)[0] if tree.leaves else "")
             name = f"argument {len(self._trees)}" if not name or name in self._trees else name
             self._trees[name] = tree
             if tree is LEAF and ports[first].dtype is None:

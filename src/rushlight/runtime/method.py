@@ -24,7 +24,7 @@ from rushlight.runtime.arguments import (
 )
 from rushlight.runtime.callbacks import Dispatcher, current_shape, resolve
 from rushlight.runtime.executable import REENTERED, Executable, failure
-from rushlight.runtime.native import address_of, allocate
+from rushlight.runtime.native import address_of, allocate, require_memory
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import POOL, support_library
 from rushlight.runtime.trees import LEAF, result_tree
@@ -80,6 +80,11 @@ class Method:
 
         self._results = [*signature.outputs, *(port for _, port in signature.mutations)]
         computed = [port for port in self._results if port.dtype is not None]
+        if not any(any(port.size_slots) for port in (*signature.inputs, *computed)):
+            results = sum(
+                math.prod(p.shape) * dtype_named(p.dtype or "").itemsize for p in computed
+            )
+            require_memory(entry.arena_bytes + results, f"each call of {name!r}")
         self._blanks = [_blank_maker(port) for port in computed]
         self._results_are_final = all(_is_plain_array(port) for port in self._results)
         arrays = [port for port in signature.inputs if port.dtype is not None]

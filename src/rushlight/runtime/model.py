@@ -3,6 +3,7 @@
 from typing import Any
 
 from rushlight.errors import InputError
+from rushlight.limits import Limits
 from rushlight.runtime.external import DataSources, FileSource
 from rushlight.runtime.method import Method
 from rushlight.runtime.program import Program
@@ -43,11 +44,13 @@ def load(
     threads: int | None = None,
     data: DataSources = None,
     target: str | None = None,
+    limits: Limits | None = None,
 ) -> Model:
     """Compile a `.pte`, given as a path or as bytes, or fetch its code from the cache.
 
     `data` names one or more `.ptd` files. The default is the one with the program's stem, or else
     the only one in its folder. `threads` defaults to the physical cores that the process may use,
     and is capped at its processors. `target` defaults to the fastest that this one can run.
+    `limits` bounds what the program may ask for.
     """
-    return Model(Program(source, data, threads, target))
+    return Model(Program(source, data, threads, target, limits=limits))

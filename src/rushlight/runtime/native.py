@@ -81,5 +81,11 @@ def allocate(size: int, purpose: str) -> np.ndarray:
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
+def require_memory(size: int, purpose: str) -> None:
+    """For bytes that will be written. The system would promise them, and then end the process."""
+    if size > _LARGE and size > (present := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
+        raise ExecutionError(f"{purpose} needs {size:,} bytes, and this machine has {present:,}")
+
+
 def address_of(data: np.ndarray | memoryview) -> int:
     return np.asarray(data).ctypes.data

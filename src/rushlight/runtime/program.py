@@ -15,6 +15,7 @@ from rushlight.compiler.target import host_target
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.formats.files import unchanged
 from rushlight.formats.scalar_types import ScalarType
+from rushlight.limits import Limits, chosen_limits
 from rushlight.runtime.cache import cached
 from rushlight.runtime.callbacks import backend_names, operator_names
 from rushlight.runtime.executable import Executable
@@ -61,8 +62,9 @@ class Program:
         threads: int | None = None,
         target: str | None = None,
         traced: bool = False,
+        limits: Limits | None = None,
     ) -> None:
-        self._traced = traced
+        self._traced, self.limits = traced, chosen_limits(limits)
         self.threads, self.target = thread_count(threads), host_target(target)
         self._bytes, self.name = open_source(source, "the program")
         self.external = ExternalData(source, self._bytes, self.name, data)
@@ -144,7 +146,7 @@ class Program:
             if skip or shown:
                 artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
             else:
-                options = self.target, self._traced
+                options = self.target, self._traced, self.limits
                 artifact = cached(self._bytes, options, lambda: self._compile([], []))
             return Executable(artifact, self.read, self.threads)
 
@@ -158,7 +160,7 @@ class Program:
             if stage in shown or "all" in shown:
                 print(f"--- after {stage}\n{text}", file=sys.stderr)
 
-        options = skip, show if any(shown) else None, self._traced
+        options = skip, show if any(shown) else None, self._traced, self.limits
         with self.unchanged():  # so that code for a mixture of two files never reaches the cache
             return compile_frugally(lambda: compile_program(file, self.target, *options))
 
@@ -211,11 +213,13 @@ class Runtime:
         threads: int | None = None,
         enable_etdump: bool = False,
         debug_buffer_size: int = 0,
+        limits: Limits | None = None,
     ) -> Program:
         """`source` is a path, bytes, or an open binary file."""
         if enable_etdump or debug_buffer_size:
             raise UnsupportedError("Rushlight writes no ETDump; `rushlight compare` shows layers")
-        program = Program(source.read() if hasattr(source, "read") else source, data_path, threads)
+        source = source.read() if hasattr(source, "read") else source
+        program = Program(source, data_path, threads, limits=limits)
         file = program.file
         if verification not in (Verification.Minimal, Verification.Minimal.value):
             with program.unchanged():

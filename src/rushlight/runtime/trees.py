@@ -60,13 +60,15 @@ class Tree(NamedTuple):
 
 
 LEAF = Tree(None)
+_DEEPEST = 100
 
 
 def parse_tree(spec: str, what: str) -> Tree:
     try:
         if spec.startswith("["):
-            return _from_json(json.loads(spec)[1])
-        return _from_tokens(iter(re.findall(r"'[^']*':|\d+:|[TLDN]\d+(?:#\d+)*|\$", spec)))
+            return _from_json(json.loads(spec)[1], _DEEPEST)
+        tokens = re.findall(r"'[^']*':|(?<!\d)\d+:|[TLDN]\d+(?:#\d+)*|\$", spec)
+        return _from_tokens(iter(tokens), _DEEPEST)
     except (ValueError, LookupError, TypeError, StopIteration, RuntimeError):
         raise FormatError(f"the structure of {what} is damaged") from None
 
@@ -82,10 +84,16 @@ def result_tree(signature: Signature, method: str) -> tuple[Tree, int]:
     return tree, min(len(signature.mutations), count - tree.leaves)
 
 
-def _from_json(node: dict[str, Any]) -> Tree:
+def _deeper(levels_left: int) -> int:
+    if not levels_left:
+        raise ValueError("too deep")
+    return levels_left - 1
+
+
+def _from_json(node: dict[str, Any], levels_left: int) -> Tree:
     if node["type"] is None:
         return LEAF
-    children = tuple(map(_from_json, node["children_spec"]))
+    children = tuple(_from_json(child, _deeper(levels_left)) for child in node["children_spec"])
     context = node["context"]
     if isinstance(context, str) and context.startswith("["):
         context = json.loads(context)
@@ -93,14 +101,14 @@ def _from_json(node: dict[str, Any]) -> Tree:
         context = context.get("dict_context")
     if isinstance(context, list) and context and isinstance(context[0], list):
         context = context[0]  # a dataclass lists its fields, then those that are None
-    if isinstance(context, list) and len(set(context)) == len(children):
+    if isinstance(context, list) and len(set(context)) == len(context) == len(children):
         return Tree(dict, children, tuple(context))
     if len(node.get("fields", ())) == len(children) > 0:
         return Tree(_named_tuple(*node["fields"]), children)
     return Tree(list if node["type"] == "builtins.list" else tuple, children)
 
 
-def _from_tokens(tokens: Iterator[str]) -> Tree:
+def _from_tokens(tokens: Iterator[str], levels_left: int) -> Tree:
     """The notation of ExecuTorch's C++ builds, such as `T2#1#0(T1#1($),D0())`."""
     token = next(tokens)
     if token == "$":
@@ -111,5 +119,5 @@ def _from_tokens(tokens: Iterator[str]) -> Tree:
         if kind is dict:
             key = next(tokens)[:-1]
             keys.append(key[1:-1] if key.startswith("'") else int(key))
-        children.append(_from_tokens(tokens))
+        children.append(_from_tokens(tokens, _deeper(levels_left)))
     return Tree(kind, tuple(children), tuple(keys))

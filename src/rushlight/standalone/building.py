@@ -17,6 +17,7 @@ from rushlight.compiler.pipeline import compile_for_device
 from rushlight.compiler.target import Target
 from rushlight.errors import FileError, InputError, UnsupportedError
 from rushlight.formats.files import FilePath, reporting, require_path, write_together
+from rushlight.limits import Limits
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources
 from rushlight.runtime.program import Program
@@ -76,6 +77,7 @@ def build(
     cpu: str | None = None,
     name: str | None = None,
     data: DataSources = None,
+    limits: Limits | None = None,
     ram: int | None = None,
 ) -> Report:
     """Write a library for one of `PLATFORMS` into a folder. `name` defaults to the file's stem.
@@ -89,7 +91,7 @@ def build(
         raise InputError(f"{name!r} is not safe as a library's name; {library_name(name)!r} is")
     name = name or library_name(Path(model).stem)
     require_extra()
-    program = Program(model, data)
+    program = Program(model, data, limits=limits)
     with program.unchanged():
         compiled = _within(ram, program.name, partial(_compile, program, name, platform, kernels))
     artifact, functions = compiled.artifact, compiled.functions
@@ -123,7 +125,7 @@ def _compile(
     program: Program, name: str, platform: Platform, kernels: Target, arena_limit: int | None
 ) -> _Compiled:
     artifact, packing = compile_for_device(
-        program.file, kernels, program.target, f"{name}.", arena_limit
+        program.file, kernels, program.target, f"{name}.", arena_limit, program.limits
     )
     interface = describe(name, artifact)
     layout = Layout(interface)

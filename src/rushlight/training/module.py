@@ -9,6 +9,7 @@ from rushlight.formats import FlatTensorSerializer, NamedDataStore, TensorLayout
 from rushlight.formats.arrays import borrow_array
 from rushlight.formats.files import FilePath, write_atomically
 from rushlight.formats.named_data import DataPayload
+from rushlight.limits import Limits
 from rushlight.runtime import Program, Tensor, TensorShapeDynamism
 from rushlight.runtime.external import DataSources, FileSource
 
@@ -112,6 +113,7 @@ def load(
     threads: int | None = None,
     data: DataSources = None,
     method: str = "forward",
+    limits: Limits | None = None,
 ) -> TrainingModule:
     """Load a program from `training.export`. The options are those of `rushlight.load`."""
-    return TrainingModule(Program(source, data, threads), method)
+    return TrainingModule(Program(source, data, threads, limits=limits), method)

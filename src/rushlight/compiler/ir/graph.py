@@ -110,6 +110,8 @@ class Routine:
     function: Callable[..., None]
     operands: tuple["Tensor", ...]
     arguments: tuple[Any, ...]
+    sweeps: int = 1
+    """Roughly how often it visits each element, at most."""
 
     def __str__(self) -> str:
         return f"{self.function.__name__}({', '.join(each.name for each in self.operands)})"

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from rushlight.compiler.ir.term import Term, Variable, free
+from rushlight.compiler.ir.effort import or_else
+from rushlight.compiler.ir.term import Term, Variable, free, walk
 
 Index: TypeAlias = "int | Symbolic"
 Monomial: TypeAlias = tuple["Atom", ...]
@@ -226,6 +227,15 @@ def product(indices: Iterable[Index]) -> Index:
     return result
 
 
+def is_intricate(term: object) -> bool:
+    """Whether more algebra on it could take exponential time, or recurse too deeply."""
+    parts = nested = 0
+    for part in walk(term):
+        parts += sum(map(len, part.terms)) if isinstance(part, Polynomial) else 1
+        nested += isinstance(part, Quotient | Minimum)
+    return parts > 256 or nested > 16
+
+
 def fresh_axis(extent: Index) -> Axis:
     return Axis(object(), extent)
 
@@ -284,6 +294,20 @@ def stride_along(index: Index, axis: Axis) -> "Index | None":
     return None if axis in free(factor) or axis in free(rest) else factor
 
 
+def _loose_upper_bound(index: Symbolic) -> int:
+    """As if the atoms were independent."""
+    bound = 0
+    for monomial, coefficient in index.terms.items():
+        ends = [coefficient]
+        for atom in monomial:
+            least, greatest = atom.limits()
+            corners = [end * side for end in ends for side in (lower(least), upper(greatest))]
+            ends = [min(corners), max(corners)]
+        bound += max(ends)
+    return bound
+
+
+@or_else(_loose_upper_bound)
 def _upper_bound(index: Symbolic) -> int:
     """Eliminate the youngest atom, which no other atom contains, and bound what is left."""
     atom = max((atom for monomial in index.terms for atom in monomial), key=_serial)

@@ -23,6 +23,7 @@ _POINTS = {
     5: (0, 1, -1, 0.5),
     6: (0, 0.5**0.5, -(0.5**0.5), 2**0.5, -(2**0.5)),
 }
+_LONGEST_STRIDE = 8
 
 
 class Transform(NamedTuple):
@@ -61,7 +62,7 @@ def _unstrided(outputs: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndar
 @cache
 def transform(outputs: int, taps: int, stride: int) -> Transform | None:
     """None if it would need so many points that it rounds badly."""
-    if outputs + -(-taps // stride) - 1 not in _POINTS:
+    if stride > _LONGEST_STRIDE or outputs + -(-taps // stride) - 1 not in _POINTS:
         return None
     parts = []
     for phase in range(min(stride, taps)):

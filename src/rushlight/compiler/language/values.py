@@ -306,6 +306,10 @@ def intrinsic(name: str, *operands: Operand, scalar: bool = False) -> Value:
     """Call one of LLVM's intrinsics that is overloaded on its operands' type."""
     values = aligned(*operands)
     first = values[0]
+    if name == "copysign" and first.dtype == FLOAT64:
+        # Before a narrowing to float16, LLVM's own becomes a call that the C library lacks.
+        sign = values[1].bitcast(INT64) & -(1 << 63)
+        return (abs(first).bitcast(INT64) | sign).bitcast(FLOAT64)
     element = llvm_type(first.dtype).intrinsic_name
     suffix = element if first.lanes == 1 else f"v{first.lanes}{element}"
     lanes = 1 if scalar else first.lanes

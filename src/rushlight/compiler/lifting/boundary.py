@@ -9,7 +9,6 @@ from rushlight.compiler.ir.graph import Buffer, Method, Place, Shape, Tensor, co
 from rushlight.compiler.ir.index import Index, Symbol, Symbolic, dense_strides, lower, upper
 from rushlight.compiler.lifting.frame import element_type, outside
 from rushlight.compiler.lifting.sizes import Sizes
-from rushlight.compiler.operators.conditions import require
 from rushlight.formats import schema
 from rushlight.formats.metadata import Extent, Range
 
@@ -60,7 +59,6 @@ class Boundary:
             size = self._named[extent.symbol] * extent.scale + extent.offset
             self._sizes.confirm(given, size, what)
             return size
-        require(extent.symbol in self._ranges and extent.scale > 0, f"{extent} is not declared")
         limits = self._ranges[extent.symbol]
         self._named[extent.symbol] = self._sizes.define(
             given, limits.minimum, limits.maximum, what, extent.scale, extent.offset

@@ -1,11 +1,12 @@
 """What each of a plan's values holds as its instructions go by."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rushlight.compiler.artifact import Source, State
-from rushlight.compiler.dtypes import DType, is_complex, is_float
+from rushlight.compiler.dtypes import DType
 from rushlight.compiler.ir.graph import (
     Buffer,
     Given,
@@ -19,9 +20,11 @@ from rushlight.compiler.ir.graph import (
     private,
 )
 from rushlight.compiler.ir.index import dense_strides
+from rushlight.compiler.lifting.paths import Paths
 from rushlight.compiler.lifting.sizes import Sizes
 from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.operators.conditions import Refusal, require
+from rushlight.compiler.operators.elementwise import supported
 from rushlight.compiler.operators.views import permute, reshape
 from rushlight.formats import schema
 from rushlight.formats.pte import ProgramFile
@@ -31,10 +34,7 @@ Location = tuple[int, int]
 
 
 def element_type(declared: schema.Tensor) -> DType:
-    dtype = numpy_dtype(declared.scalar_type)
-    supported = dtype.kind in "biu" or is_float(dtype) or is_complex(dtype)
-    require(supported, f"tensors of type {dtype} are not supported")
-    return dtype
+    return supported(numpy_dtype(declared.scalar_type))
 
 
 def outside(shape: Shape, dtype: DType, slot: int) -> Tensor:
@@ -84,6 +84,10 @@ class Frame:
         self._file = file
         self._method, self._sizes = method, sizes
         self._stored = stored
+        self.paths = Paths()
+        self._when_written: dict[int | Location, int] = {}
+        """For a value or an address, the fact that holds once it has its contents."""
+        self._variable_facts: dict[int, int] = defaultdict(self.paths.new_fact)
         self._written: dict[int, Any] = {}
         self._memory: dict[Location, Tensor | Variable | _Initial] = {}
         self._unread: set[Location] = set()
@@ -95,11 +99,17 @@ class Frame:
         self.note_written(number, self.variables.get(number, value))
 
     def note_written(self, number: int, value: Any) -> None:
-        self._written[number] = value
+        fact = self._variable_facts[number] if number in self.variables else self.paths.here
+        self.paths.mark(fact)
+        self._written[number], self._when_written[number] = value, fact
         declared = self.declared[number]
         if isinstance(declared, schema.Tensor) and (location := _location(declared)):
-            self._memory[location] = value
+            self._memory[location], self._when_written[location] = value, fact
             self._unread.add(location)
+
+    def _require_on_every_path(self, place: int | Location) -> None:
+        if place in self._when_written and not self.paths.holds(self._when_written[place]):
+            raise Refusal("it reads a value that a jump may have skipped")
 
     def has_initial_value(self, number: int) -> bool:
         declared = self.declared[number]
@@ -112,6 +122,7 @@ class Frame:
         return number in self._written
 
     def read(self, number: int) -> Any:
+        self._require_on_every_path(number)
         if number in self.variables and number in self._written:
             return self.variables[number].read()
         match declared := self.declared[number]:
@@ -155,7 +166,9 @@ class Frame:
         assert isinstance(declared, schema.Tensor)
         if (location := _location(declared)) in self._states:
             return False
-        there = self._contents(location) if location and location in self._memory else None
+        fact = self._when_written.get(location or number)
+        is_held = location in self._memory and (fact is None or self.paths.holds(fact))
+        there = self._contents(location) if location and is_held else None
         if there is None or there.most_bytes != byte_size(declared.scalar_type, declared.sizes):
             return True
         return read_later and location not in self._unread
@@ -173,6 +186,7 @@ class Frame:
         return reshape(there, declared.sizes if own is None else own.shape)
 
     def _contents(self, location: Location) -> Tensor:
+        self._require_on_every_path(location)
         there = self._memory[location]
         return there if isinstance(there, Tensor) else there.read()
 

@@ -82,13 +82,17 @@ class Instructions:
 
     @cached_property
     def controlled(self) -> list[bool]:
-        """For each instruction, whether a jump may skip or repeat it."""
+        return [depth > 0 for depth in self.depths]
+
+    @cached_property
+    def depths(self) -> list[int]:
+        """For each instruction, how many jumps may skip or repeat it."""
         changes = [0] * (len(self.calls) + 1)
         for position, destination in self.jumps.items():
             first, end = sorted((position + 1, destination))
             changes[first] += 1
             changes[end] -= 1
-        return [depth > 0 for depth in accumulate(changes)]
+        return list(accumulate(changes))
 
     @cached_property
     def reassigned(self) -> set[int]:

@@ -1,9 +1,8 @@
 """Runs a plan's instructions on symbolic tensors."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
+from itertools import count
 from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
@@ -16,13 +15,16 @@ from rushlight.compiler.ir.graph import (
     Label,
     Method,
     Return,
+    Shape,
     Step,
     Tensor,
     compute,
     needed_by,
+    private,
 )
-from rushlight.compiler.ir.index import Index, Symbol, Symbolic
+from rushlight.compiler.ir.index import Index, Symbol, Symbolic, is_intricate
 from rushlight.compiler.ir.term import find, replace
+from rushlight.compiler.lifting.admission import admit
 from rushlight.compiler.lifting.boundary import Boundary
 from rushlight.compiler.lifting.delegates import DelegateArguments
 from rushlight.compiler.lifting.frame import Frame, element_type
@@ -32,6 +34,7 @@ from rushlight.compiler.lifting.instructions import (
     Instructions,
     refuse_missing_operators,
 )
+from rushlight.compiler.lifting.overflow import conditions_for_exactness
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
 from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.lifting.xnnpack.delegate import open_delegate
@@ -46,31 +49,44 @@ from rushlight.compiler.operators.conditions import (
 from rushlight.compiler.operators.reductions import truth
 from rushlight.compiler.operators.registry import Declared
 from rushlight.compiler.operators.scalars import item
+from rushlight.compiler.operators.signatures import check_arguments, check_lengths, parameters_of
 from rushlight.compiler.operators.views import converted
 from rushlight.errors import UnsupportedError
 from rushlight.formats import schema, xnnpack
 from rushlight.formats.pte import ProgramFile
+from rushlight.formats.verification import NUMBERS
+from rushlight.limits import Limits
 
 _SCALAR_TYPES = {schema.Bool: BOOL, schema.Double: FLOAT64}
+# How often the longest program allowed may be lifted again, as its sizes become known.
+_ATTEMPTS = 100
 
 
-def lift(file: ProgramFile) -> list[Method]:
+def lift(file: ProgramFile, limits: Limits) -> list[Method]:
     file.verify()
+    lengths = admit(file, limits)
     refuse_missing_operators(file)
     stored: dict[Source, Tensor] = {}
-    return [_lift_method(file, plan, stored) for plan in file.program.execution_plan]
+
+    def lift_method(plan: schema.ExecutionPlan) -> Method:
+        knowledge, attempts = Knowledge(), count(1)
+        while True:  # each attempt that fails fixes or narrows a symbol
+            steps = lengths[plan.name] * next(attempts) // _ATTEMPTS
+            limits.check("instructions", steps, f"{file.name} has too many sizes to work out")
+            with suppress(Learned):
+                return _Lifter(file, plan, knowledge, stored, limits).lift()
+
+    return [lift_method(plan) for plan in file.program.execution_plan]
 
 
-def _lift_method(
-    file: ProgramFile, plan: schema.ExecutionPlan, stored: dict[Source, Tensor]
-) -> Method:
-    knowledge = Knowledge()
-    while True:  # each attempt that fails fixes or narrows a symbol
-        with suppress(Learned):
-            return _Lifter(file, plan, knowledge, stored).lift()
+def _row_and_position(row: Tensor, position: Index) -> None:
+    """The signature of `STORE_ROW`, after the tensor that it fills."""
 
 
-_signature = cache(inspect.signature)
+def _fixed_port(name: str, value: Any) -> Port:
+    items = value if isinstance(value, list) else [value]
+    require(not any(isinstance(each, Tensor | Expr | Symbolic) for each in items), "it is a list")
+    return Port(name, None, value=value)
 
 
 class _Lifter:
@@ -80,9 +96,10 @@ class _Lifter:
         plan: schema.ExecutionPlan,
         knowledge: Knowledge,
         stored: dict[Source, Tensor],
+        limits: Limits,
     ) -> None:
-        self.origin = "the inputs"
-        self._file, self._plan = file, plan
+        self.origin, self.result_count = "the inputs", 0
+        self._file, self._plan, self._limits = file, plan, limits
         self._code, self._knowledge = Instructions(file, plan), knowledge
         self._info = self._code.info
         self._method = Method(plan.name, [], Slot.FIRST_FREE)
@@ -91,9 +108,10 @@ class _Lifter:
         self._boundary = Boundary(self._method, self._sizes, self._info.symbols)
         self._delegate_arguments = DelegateArguments(self._code, self._frame)
         self._labels = {destination: Label() for destination in self._code.jumps.values()}
+        self._loop_starts = {to for position, to in self._code.jumps.items() if to <= position}
         self._listed: set[Step] = set()
         self._mutated: set[int] = set()
-        self.guard, self.unify = self._sizes.guard, self._sizes.unify
+        self.unify = self._sizes.unify
 
     def lift(self) -> Method:
         token = site.set(self)
@@ -121,6 +139,15 @@ class _Lifter:
             self._method.steps.append(step)
             if isinstance(step, Tensor):
                 step.origin = self.origin
+
+    def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None:
+        self._keep_exact(condition)
+        self._sizes.guard(condition, problem, details)
+
+    def _keep_exact(self, *terms: object) -> None:
+        for condition in conditions_for_exactness(*terms):
+            problem = Problem(self.origin, ("a size or a position is too large to compute with",))
+            self._sizes.guard(condition, problem)
 
     def size(self, value: Expr, least: int, greatest: int) -> Index:
         self._add(*(load.tensor for load in find(Load, value)))
@@ -154,10 +181,12 @@ class _Lifter:
             self._add(self._labels[position])
         if position in self._labels or position - 1 in self._code.jumps:
             self._sizes.start_block(self._code.controlled[position])
+            self._frame.paths.arrive(position, position in self._loop_starts)
 
     def _jump(self, condition: Any, destination: int) -> None:
         if isinstance(condition, Tensor):
             condition = item(truth(LEAST, condition))
+        self._frame.paths.jump(destination, always=condition is False)
         self._add(Jump(as_expr(condition, BOOL), self._labels[destination]))
 
     def _input(self, position: int, number: int) -> Port:
@@ -170,7 +199,7 @@ class _Lifter:
             self._frame.write(number, size)
             return port
         if not isinstance(declared, schema.Tensor):
-            return Port(name, None, value=self._frame.read(number))
+            return _fixed_port(name, self._frame.read(number))
         extents = described.shape if described else None
         tensor, port = self._boundary.arriving(name, declared, subject, extents)
         self._frame.write(number, tensor)
@@ -182,8 +211,7 @@ class _Lifter:
         def port(name: str, number: int) -> Port:
             value = self._frame.read(number)
             if isinstance(value, list):
-                require(not any(isinstance(each, Tensor | Expr) for each in value), "it is a list")
-                return Port(name, None, value=value)
+                return _fixed_port(name, value)
             return self._boundary.leaving(name, value, sent, to_caller=True)
 
         outputs = tuple(port(f"output_{n}", number) for n, number in enumerate(plan.outputs))
@@ -192,6 +220,14 @@ class _Lifter:
             for position, number in enumerate(plan.inputs)
             if number in self._mutated
         )
+        for position, changed in mutations:
+            given = inputs[position]
+            same = (changed.dtype, changed.minimum, changed.shape) == (
+                given.dtype,
+                given.minimum,
+                given.shape,
+            )
+            require(same and not given.scalar, f"input {given.name!r} changes its type or shape")
         self._add(*sent, self._frame.write_back(), Return(tuple(sent)))
         trees = plan.container_meta_type
         self._method.signature = Signature(
@@ -251,39 +287,38 @@ class _Lifter:
 
     def _store_row(self, written: list[int], arguments: list[Any]) -> None:
         variable = self._frame.variables.get(written[0]) if written else None
-        if not isinstance(variable, Variable) or len(arguments) != 2:
+        if not isinstance(variable, Variable):
             raise Refusal("it takes a tensor that a loop fills, a row and its position")
+        check_arguments(_row_and_position, arguments, {})
+        self._keep_exact(*arguments)
         variable.write_row(*arguments)
         self._frame.note_written(written[0], variable)
 
     def _evaluate(
         self, function: Callable[..., Any], arguments: list[Any], written: list[int]
     ) -> list[Any]:
-        keywords = {}
-        if "out" in _signature(function).parameters:
+        require(len(written) > 0, "it has no result")
+        keywords, self.result_count = {}, len(written)
+        if "out" in parameters_of(function)[0].parameters:
             first = self._frame.declared[written[0]]
             require(isinstance(first, schema.Tensor), "its result must be a tensor")
             assert isinstance(first, schema.Tensor)
             keywords["out"] = Declared(element_type(first), tuple(first.sizes))
-        try:
-            _signature(function).bind(*arguments, **keywords)
-        except TypeError:
-            raise Refusal(f"it cannot take {len(arguments)} arguments") from None
+        check_arguments(function, arguments, keywords)
+        check_lengths(arguments, max(2 * self._limits.rank, len(written)))
         if any(isinstance(self._frame.declared[number], schema.Tensor) for number in written):
             for argument in arguments:
                 self._sizes.note_used(argument)
+                self._keep_exact(*(argument if isinstance(argument, list) else [argument]))
         result = function(*arguments, **keywords)
         return result if isinstance(result, list) else [result]
 
     def _conformed(self, result: Any, declared: schema.KernelTypes) -> Any:
         """The result as the file declares it."""
-        is_tensor = isinstance(result, Tensor)
-        require(is_tensor == isinstance(declared, schema.Tensor), "its result is of another kind")
+        wanted = schema.Tensor if isinstance(result, Tensor) else NUMBERS
+        require(isinstance(declared, wanted), "its result is of another kind")
         if not isinstance(declared, schema.Tensor):
-            if isinstance(result, Expr) and result.dtype == INT64:
-                return self.size(result, -LARGEST - 1, LARGEST)
-            self._add(*(load.tensor for load in find(Load, result)))
-            return result
+            return self._number(result)
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")
         require(result.rank == len(declared.sizes), "its result is declared with another rank")
@@ -294,12 +329,27 @@ class _Lifter:
         self._add(result)
         return result
 
+    def _number(self, result: Any) -> Any:
+        """One that has grown intricate is computed here, so that no chain grows without end."""
+        if isinstance(result, int):
+            require(-LARGEST - 1 <= result <= LARGEST, "its result does not fit in 64 bits")
+        elif isinstance(result, Symbolic) and is_intricate(result):
+            self._keep_exact(result)
+            result = as_expr(result)
+        if isinstance(result, Expr) and result.dtype == INT64:
+            return self.size(result, -LARGEST - 1, LARGEST)
+        if isinstance(result, Expr) and is_intricate(result):
+            result = private(compute((), result.dtype, lambda value=result: value))[()]
+        self._add(*(load.tensor for load in find(Load, result)))
+        return result
+
     def _bounded(self, size: Index, bound: int) -> Index:
         if bound == 1 and not self._info.modules and not isinstance(size, int | Symbol):
             # Without our metadata every axis may be empty, so `x[:, :1]` would not broadcast.
             require_equal(size, 1, "a size and its declaration")
             return 1
-        return self._sizes.within(size, bound)
+        size = self._sizes.within(size, bound)
+        return self.size(as_expr(size), 0, bound) if is_intricate(size) else size
 
     def _delegate(self, call: schema.DelegateCall, position: int) -> None:
         delegate, args = self._plan.delegates[call.delegate_index], call.args

@@ -61,6 +61,7 @@ class Variable:
 
     def write_row(self, row: Tensor, position: Index) -> None:
         """Set one row. Unless a shape is reserved, the first axis ends there."""
+        require(row.rank + 1 == len(self._bounds), "a row is declared with another rank")
         if (shape := self._reserved) is None:
             self._vary(0)
             last: Index = self._bounds[0] - 1

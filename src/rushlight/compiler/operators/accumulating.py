@@ -57,6 +57,7 @@ def _into_rows(base: Tensor, rows: Tensor, source: Tensor, combine: Combine = py
 def embedding_backward(
     gradient: Tensor, ids: Tensor, rows: Index, padding: Index, by_frequency: bool
 ) -> Tensor:
+    require(gradient.rank > 0, "the gradient cannot be a scalar")
     require_same_shape(gradient.shape[:-1], ids.shape, "the gradient and the indices")
     ids, dtype = reshape(ids, [ids.count]), working_type(gradient.dtype)
     flat = reshape(gradient, [ids.count, gradient.shape[-1]])

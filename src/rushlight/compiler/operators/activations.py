@@ -7,7 +7,7 @@ from rushlight.compiler.ir.graph import Tensor
 from rushlight.compiler.language import maths
 from rushlight.compiler.operators.arithmetic import clamp
 from rushlight.compiler.operators.conditions import dimension, require, require_equal
-from rushlight.compiler.operators.elementwise import Scalar, elementwise, floating
+from rushlight.compiler.operators.elementwise import Scalar, floating
 from rushlight.compiler.operators.registry import operator
 from rushlight.compiler.operators.views import converted, narrow
 
@@ -49,7 +49,7 @@ def gelu(x: Tensor, approximate: str) -> Tensor:
 
 @operator("silu.out")
 def silu(x: Tensor) -> Tensor:
-    return elementwise(lambda v: v * apply(maths.sigmoid, v), x)
+    return floating(lambda v: v * apply(maths.sigmoid, v), x)
 
 
 @operator("glu.out")

@@ -18,6 +18,7 @@ from rushlight.compiler.operators.elementwise import (
     common_type,
     elementwise,
     floating,
+    unary,
 )
 from rushlight.compiler.operators.registry import operator
 
@@ -99,10 +100,15 @@ def nearest(x: Expr) -> Expr:
     return apply(intrinsic, "rint", x)
 
 
-@operator("div.out", "div.Scalar_out", "div.out_mode", "div.Scalar_mode_out")
+@operator("div.out", "div.Scalar_out")
+def true_divide(a: Tensor, b: Argument) -> Tensor:
+    return floating(python.truediv, a, b)
+
+
+@operator("div.out_mode", "div.Scalar_mode_out")
 def divide(a: Tensor, b: Argument, rounding: str | None = None) -> Tensor:
     if rounding is None:
-        return floating(python.truediv, a, b)
+        return true_divide(a, b)
     require(rounding in ("floor", "trunc"), f"there is no rounding mode {rounding!r}")
     return elementwise(floored_quotient if rounding == "floor" else truncated_quotient, a, b)
 
@@ -194,7 +200,7 @@ def minimum(a: Tensor, b: Argument) -> Tensor:
 
 
 @operator("clamp.out", "clamp.Tensor_out")
-def clamp(x: Tensor, low: "Argument | None", high: "Argument | None") -> Tensor:
+def clamp(x: Tensor, low: "Tensor | Scalar | None", high: "Tensor | Scalar | None") -> Tensor:
     dtype = common_type(*(each for each in (x, low, high) if each is not None))
     for limit, function in ((low, values.maximum), (high, values.minimum)):
         if limit is not None:
@@ -216,7 +222,7 @@ _register_rounding("round", "rint")
 
 
 def _register_function(name: str, function: Callable[[Expr], Expr]) -> None:
-    operator(f"{name}.out")(lambda x: floating(function, x))
+    operator(f"{name}.out")(unary(lambda x: floating(function, x)))
 
 
 def _applying(function: Callable[[Value], Value]) -> Callable[[Expr], Expr]:

@@ -17,6 +17,7 @@ from rushlight.compiler.operators.elementwise import (
     common_type,
     dtype_named,
     elementwise,
+    unary,
 )
 from rushlight.compiler.operators.joining import stack
 from rushlight.compiler.operators.registry import OPERATORS, operator
@@ -54,13 +55,12 @@ real_part = partial(_measured, complexes.real)
 imaginary_part = partial(_measured, complexes.imaginary)
 from_parts = operator("complex.out")(partial(_made, values.joined))
 operator("polar.out")(partial(_made, complexes.polar))
-operator("_neg_view_copy.out")(lambda x: elementwise(python.neg, x))
+operator("_neg_view_copy.out")(unary(partial(elementwise, python.neg)))
 
 
 @operator("Complex.float")
 def complex_scalar(real: float, imaginary: float) -> complex:
     """A `.pte` has no complex values, so an instruction makes each."""
-    require(isinstance(real, float) and isinstance(imaginary, float), "it takes two fixed floats")
     return complex(real, imaginary)
 
 

@@ -6,6 +6,7 @@ operator is refused unless it is listed here, or has a complex form of its own.
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, wraps
+from inspect import signature
 from typing import Any
 
 from rushlight.compiler.dtypes import is_complex
@@ -56,7 +57,9 @@ def _guarded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def for_any_type(*arguments: Any, **keywords: Any) -> Any:
         if admit(arguments) and name in COMPLEX_FORMS:
-            return COMPLEX_FORMS[name](*arguments)
+            given = signature(function).bind(*arguments)
+            given.apply_defaults()
+            return COMPLEX_FORMS[name](*given.args)
         result = function(*arguments, **keywords)
         admit(result)
         return result

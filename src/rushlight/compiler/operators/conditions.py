@@ -23,6 +23,7 @@ class Site(Protocol):
     """The instruction being lifted."""
 
     origin: str
+    result_count: int
 
     def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None: ...
 

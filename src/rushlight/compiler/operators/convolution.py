@@ -183,6 +183,8 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     windows = _checked_windows(x, weight, groups, stride, padding, dilation)
+    require(len(wanted) == 3, "it has three gradients")
+    _checked_windows(gradient, weight, groups, stride, padding, dilation)
     if transposed:
         to_input = _forward(gradient, weight, windows, groups)
         to_weight = _weight_gradient(x, gradient, weight, windows, groups)

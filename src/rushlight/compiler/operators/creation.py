@@ -52,7 +52,9 @@ def arange(start: Scalar, end: Scalar, step: Scalar, *, out: Declared) -> Tensor
     if isinstance(start, int | Symbolic) and isinstance(end, int | Symbolic) and type(step) is int:
         length = ceil_divide(end - start, step) if step > 0 else ceil_divide(start - end, -step)
     elif isinstance(start, _FIXED) and isinstance(end, _FIXED) and isinstance(step, _FIXED):
-        length = math.ceil((end - start) / step)
+        steps = (end - start) / step
+        require(abs(steps) < 2**63, f"a range from {start} to {end} by {step} has no length")
+        length = math.ceil(steps)
     else:
         raise Refusal("a range that varies needs integer ends and a fixed integer step")
     dtype = FLOAT64 if is_float(out.dtype) else INT64

@@ -20,7 +20,7 @@ from rushlight.compiler.dtypes import (
 from rushlight.compiler.ir.expression import Expr, Operand, as_expr, rounded
 from rushlight.compiler.ir.graph import Shape, Tensor, compute
 from rushlight.compiler.ir.index import Index
-from rushlight.compiler.operators.conditions import require_equal
+from rushlight.compiler.operators.conditions import require, require_equal
 from rushlight.formats.scalar_types import ScalarType, numpy_dtype
 
 Scalar: TypeAlias = Operand
@@ -29,7 +29,16 @@ Argument: TypeAlias = "Tensor | Scalar"
 
 def dtype_named(number: int | None, default: DType) -> DType:
     """The type that a `dtype` argument names."""
-    return default if number is None else numpy_dtype(ScalarType(number))
+    if number is None:
+        return default
+    require(number in iter(ScalarType), f"there is no element type {number}")
+    return supported(numpy_dtype(ScalarType(number)))
+
+
+def supported(dtype: DType) -> DType:
+    known = dtype.kind in "biu" or is_float(dtype) or is_complex(dtype)
+    require(known, f"tensors of type {dtype} are not supported")
+    return dtype
 
 
 def _category(dtype: DType) -> int:
@@ -109,6 +118,22 @@ def elementwise(
         common if result is None else result,
         lambda *i: function(*(element(each, i, common) for each in arguments)),
     )
+
+
+def unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    """With the signature that a file's arguments are checked against."""
+
+    def on_tensor(x: Tensor) -> Tensor:
+        return function(x)
+
+    return on_tensor
+
+
+def binary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def on_pair(a: Argument, b: Argument) -> Tensor:
+        return function(a, b)
+
+    return on_pair
 
 
 def floating(function: Callable[..., Expr], *arguments: Argument) -> Tensor:

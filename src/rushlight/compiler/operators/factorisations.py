@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from rushlight.compiler.dtypes import BOOL, FLOAT64, INT32, INT64, is_float
 from rushlight.compiler.ir.expression import LEAST, Expr, as_expr, reduce, where
 from rushlight.compiler.ir.graph import Tensor, compute
-from rushlight.compiler.ir.index import Index, minimum
+from rushlight.compiler.ir.index import Index, minimum, upper
 from rushlight.compiler.language import maths, values
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Operand, Value
@@ -68,7 +68,8 @@ def by_matrices(routine: Callable[..., None], length: Index, *arguments: object)
         return reshape(wide, (*batch, rows * columns))
 
     given = (row(each) if isinstance(each, Tensor) else each for each in arguments)
-    return by_rows(routine, length, FLOAT64, *given)
+    sweeps = max(upper(minimum(*each.shape[-2:])) for each in matrices)
+    return by_rows(routine, length, FLOAT64, *given, sweeps=sweeps)
 
 
 def part(rows: Tensor, start: Index, *shape: Index) -> Tensor:
@@ -195,6 +196,7 @@ def _substitute(
 
 @operator("linalg_solve_triangular.out")
 def solve_triangular(a: Tensor, b: Tensor, upper: bool, left: bool, unit: bool) -> Tensor:
+    require(a.rank >= 2 and b.rank >= 2, "it takes matrices")
     if not left:
         return flipped(solve_triangular(flipped(a), flipped(b), not upper, True, unit))
     if upper:

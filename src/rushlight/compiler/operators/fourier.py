@@ -16,7 +16,7 @@ from rushlight.compiler.ir.index import Index, ceil_divide, product, upper
 from rushlight.compiler.language import maths
 from rushlight.compiler.operators.complex_numbers import as_pairs, from_pairs
 from rushlight.compiler.operators.conditions import dimension, require, require_at_most
-from rushlight.compiler.operators.elementwise import elementwise
+from rushlight.compiler.operators.elementwise import Scalar, elementwise
 from rushlight.compiler.operators.joining import padded
 from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.views import moved, narrow, select, unsqueeze
@@ -231,7 +231,7 @@ def complex_to_real(z: Tensor, dims: Sequence[int], mode: int, length: Index) ->
 
 
 @operator("fft_fftfreq.out")
-def frequencies(length: Index, spacing: float, *, out: Declared) -> Tensor:
+def frequencies(length: Index, spacing: Scalar, *, out: Declared) -> Tensor:
     def cycles(k: Index) -> Expr:
         return where(as_expr(2 * k) < length, as_expr(k), k - length)
 
@@ -239,9 +239,9 @@ def frequencies(length: Index, spacing: float, *, out: Declared) -> Tensor:
 
 
 @operator("fft_rfftfreq.out")
-def real_frequencies(length: Index, spacing: float, *, out: Declared) -> Tensor:
+def real_frequencies(length: Index, spacing: Scalar, *, out: Declared) -> Tensor:
     return _per_unit(compute([length // 2 + 1], FLOAT64, lambda k: k), length, spacing, out.dtype)
 
 
-def _per_unit(cycles: Tensor, length: Index, spacing: float, dtype: DType) -> Tensor:
+def _per_unit(cycles: Tensor, length: Index, spacing: Scalar, dtype: DType) -> Tensor:
     return elementwise(lambda k, n, d: k / (n * d), cycles, length, spacing, result=dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rushlight.compiler.dtypes import working_type
+from rushlight.compiler.dtypes import is_float, working_type
 from rushlight.compiler.ir.expression import Expr, as_expr, cast, where
 from rushlight.compiler.ir.graph import Tensor, compute
 from rushlight.compiler.ir.index import Index, ceil_divide, minimum, product
@@ -39,6 +39,8 @@ def _norm_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """`x` is standardised as a matrix of shape `rows`, and has one weight along `shared`."""
+    require(len(wanted) == 3, "it has three gradients")
+    require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
     require_same_shape(gradient.shape, x.shape, "the gradient and the input")
     outer = converted(gradient, working_type(x.dtype))
     inner = outer if weight is None else multiply(outer, converted(weight, outer.dtype))

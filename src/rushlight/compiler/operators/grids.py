@@ -49,7 +49,9 @@ def _taps(
 
 @operator("grid_sampler_2d.out", "grid_sampler_3d.out")
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
-    require(x.rank == grid.rank > 2, f"an input of rank {x.rank} has a grid of rank {grid.rank}")
+    require(
+        5 >= x.rank == grid.rank > 2, f"an input of rank {x.rank} has a grid of rank {grid.rank}"
+    )
     require(is_float(x.dtype) and x.dtype == grid.dtype, "it takes floats of one type")
     require(mode in range(3) and padding in range(3), f"there are no modes {mode} and {padding}")
     require_equal(x.shape[0], grid.shape[0], "the batches of the input and the grid")

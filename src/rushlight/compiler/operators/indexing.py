@@ -22,6 +22,7 @@ from rushlight.compiler.operators.logic import masked_fill
 from rushlight.compiler.operators.masks import nonzero
 from rushlight.compiler.operators.registry import operator
 from rushlight.compiler.operators.views import (
+    End,
     converted,
     expand,
     from_either_end,
@@ -199,9 +200,7 @@ def index_put(
 
 
 @operator("slice_scatter.out")
-def slice_scatter(
-    x: Tensor, source: Tensor, dim: int, start: "Index | None", end: "Index | None", step: Index
-) -> Tensor:
+def slice_scatter(x: Tensor, source: Tensor, dim: int, start: End, end: End, step: Index) -> Tensor:
     source = expand(source, slice_of(x, dim, start, end, step).shape)
     dim = dimension(dim, x.rank)
     first, _ = slice_range(x.shape[dim], start, end, step)

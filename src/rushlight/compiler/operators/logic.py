@@ -3,6 +3,7 @@
 import math
 import operator as python
 from collections.abc import Callable
+from functools import partial
 
 from rushlight.compiler.dtypes import BOOL, FLOAT64, is_float, is_signed
 from rushlight.compiler.ir.expression import LEAST, Expr, apply, reduce, rounded, where
@@ -10,6 +11,7 @@ from rushlight.compiler.ir.graph import Tensor, compute
 from rushlight.compiler.operators.conditions import require
 from rushlight.compiler.operators.elementwise import (
     Argument,
+    binary,
     broadcast_shape,
     common_type,
     element,
@@ -30,7 +32,7 @@ def _register_comparison(name: str, relation: Binary) -> None:
 
 
 def _register_logical(name: str, function: Binary) -> None:
-    operator(f"logical_{name}.out")(lambda a, b: elementwise(function, a, b, dtype=BOOL))
+    operator(f"logical_{name}.out")(binary(partial(elementwise, function, dtype=BOOL)))
 
 
 def _register_bitwise(name: str, function: Binary, scalar_overload: str = "Scalar_out") -> None:

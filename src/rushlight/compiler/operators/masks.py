@@ -5,7 +5,7 @@ from rushlight.compiler.ir.expression import LEAST, SUM, as_expr, reduce, where
 from rushlight.compiler.ir.graph import Tensor, compute
 from rushlight.compiler.ir.index import Index, flatten, maximum, product, upper
 from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.language.values import Value, at_least, at_most
 from rushlight.compiler.operators.conditions import checked_index, counted, require
 from rushlight.compiler.operators.elementwise import broadcast_shape
 from rushlight.compiler.operators.reductions import by_rows, cumulative, sum_over
@@ -17,11 +17,13 @@ def _flat(x: Tensor) -> Tensor:
     return reshape(x, [x.count])
 
 
-def _repeat_positions(result: Pointer, repeats: Pointer, length: Value) -> None:
+def _repeat_positions(result: Pointer, repeats: Pointer, length: Value, count: Value) -> None:
+    """Constant repeats are expanded at load, before the checks on them have run."""
     code = repeats.function
     start = Variable(code.constant(0))
     with code.loop(0, length) as position:
-        end = start.get() + repeats[position].astype(INT64)
+        times = at_most(at_least(repeats[position].astype(INT64), 0), count - start.get())
+        end = start.get() + times
         with code.loop(start.get(), end) as place:
             result[place] = position
         start.set(end)
@@ -29,7 +31,7 @@ def _repeat_positions(result: Pointer, repeats: Pointer, length: Value) -> None:
 
 def _repeated_positions(repeats: Tensor, count: Index) -> Tensor:
     """Each position as often as `repeats` says, which must add up to `count`."""
-    return by_rows(_repeat_positions, count, INT64, repeats, repeats.shape[0])
+    return by_rows(_repeat_positions, count, INT64, repeats, repeats.shape[0], count)
 
 
 def _true_positions(mask: Tensor) -> Tensor:
@@ -66,6 +68,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shape(x, mask)
     x, mask, supply = expand(x, shape), converted(expand(mask, shape), BOOL), _flat(source)
+    require(source.dtype == x.dtype, f"a tensor of {x.dtype} cannot take {source.dtype}")
     require(sum_over(mask, None)[()] <= supply.count, "the mask takes more than the source has")
     if supply.count == 0:
         return x

@@ -19,6 +19,7 @@ from rushlight.compiler.operators.conditions import (
     require,
     require_at_most,
     require_equal,
+    site,
 )
 from rushlight.compiler.operators.registry import operator
 from rushlight.compiler.operators.views import (
@@ -67,7 +68,7 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 def fold(
     x: Tensor,
     lengths: Sequence[Index],
-    sizes: list[int],
+    sizes: Sequence[Index],
     dilation: list[int],
     padding: list[int],
     stride: list[int],
@@ -113,6 +114,7 @@ def unbind(x: Tensor, dim: int) -> list[Tensor]:
 def _fixed(parts: Index) -> int:
     require(isinstance(parts, int), "the number of parts must not vary")
     assert isinstance(parts, int)
+    require_equal(parts, site.get().result_count, "the counts of parts and of results")
     return parts
 
 

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from rushlight.compiler.dtypes import INT64, DType, extremes, is_float
 from rushlight.compiler.ir.expression import GREATEST, LEAST, SUM, Expr, as_expr, reduce, where
 from rushlight.compiler.ir.graph import Shape, Tensor, compute
 from rushlight.compiler.ir.index import Index, ceil_divide, flatten, maximum, minimum, product
-from rushlight.compiler.operators.conditions import require, require_same_shape
+from rushlight.compiler.operators.conditions import require, require_at_most, require_same_shape
 from rushlight.compiler.operators.joining import padded
 from rushlight.compiler.operators.registry import operator
-from rushlight.compiler.operators.views import moved
+from rushlight.compiler.operators.views import moved, require_sizes
 from rushlight.compiler.operators.windows import for_each, positions, sum_of_covering, windows_of
 
 
@@ -22,7 +21,7 @@ class _Pool:
         self,
         rank: int,
         x: Tensor,
-        sizes: list[int],
+        sizes: Sequence[Index],
         stride: list[int],
         padding: list[int],
         dilation: list[int],
@@ -31,7 +30,9 @@ class _Pool:
         require(x.rank - rank in (1, 2), f"it takes rank {rank + 1} or {rank + 2}, not {x.rank}")
         self.x, self.rank = x, rank
         self.sizes = for_each(rank, sizes)
-        self.windows = windows_of(self.sizes, stride or sizes, padding, dilation)
+        steps = stride or [size for size in sizes if isinstance(size, int)]
+        require(bool(stride) or steps == list(sizes), "a window that varies needs a fixed stride")
+        self.windows = windows_of(self.sizes, steps, padding, dilation)
         self.lengths = x.shape[-rank:]
         self.counts = [w.count(n, ceil) for w, n in zip(self.windows, self.lengths, strict=True)]
 
@@ -86,8 +87,16 @@ class _Pool:
         return product(covered)
 
 
-def max_pool(rank: int, x: Tensor, *options: Any) -> list[Tensor]:
-    pool = _Pool(rank, x, *options)
+def max_pool(
+    rank: int,
+    x: Tensor,
+    sizes: Sequence[Index],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil: bool,
+) -> list[Tensor]:
+    pool = _Pool(rank, x, sizes, stride, padding, dilation, ceil)
     source = pool.source(extremes(x.dtype)[0])
 
     def greatest(*i: Index) -> Expr:
@@ -114,10 +123,19 @@ def max_pool(rank: int, x: Tensor, *options: Any) -> list[Tensor]:
     return [best, pool.result(pool.counts, index, INT64)]
 
 
-def max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *options: Any) -> Tensor:
-    *geometry, indices = options
+def max_pool_backward(
+    rank: int,
+    gradient: Tensor,
+    x: Tensor,
+    sizes: Sequence[Index],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil: bool,
+    indices: Tensor,
+) -> Tensor:
     require_same_shape(indices.shape, gradient.shape, "the indices and the gradient")
-    pool = _Pool(rank, x, *geometry)
+    pool = _Pool(rank, x, sizes, stride, padding, dilation, ceil)
     outer, chosen = pool.channels_last(gradient), pool.channels_last(indices)
     return pool.gradient(
         gradient,
@@ -128,7 +146,7 @@ def max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *options: Any) -> 
 def average_pool(
     rank: int,
     x: Tensor,
-    sizes: list[int],
+    sizes: Sequence[Index],
     stride: list[int],
     padding: list[int],
     ceil: bool,
@@ -149,7 +167,7 @@ def average_pool_backward(
     rank: int,
     gradient: Tensor,
     x: Tensor,
-    sizes: list[int],
+    sizes: Sequence[Index],
     stride: list[int],
     padding: list[int],
     ceil: bool,
@@ -165,7 +183,10 @@ def average_pool_backward(
 
 def adaptive_average_pool(rank: int, x: Tensor, counts: Sequence[Index]) -> Tensor:
     require(len(counts) == rank < x.rank, f"it pools the last {rank} dimensions")
+    require_sizes(counts)
     lengths = x.shape[-rank:]
+    for length in lengths:
+        require_at_most(1, length, "a pooled size must be {} at least, but is {}")
     widest = [
         n // count if n % count == 0 else minimum(n // count + 2, n)
         for n, count in zip(lengths, counts, strict=True)

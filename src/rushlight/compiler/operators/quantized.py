@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rushlight.compiler.ir.expression import (
     reduce,
 )
 from rushlight.compiler.ir.graph import Shape, Tensor, compute
-from rushlight.compiler.ir.index import Index, flatten, product
+from rushlight.compiler.ir.index import Index, flatten, product, unflatten
 from rushlight.compiler.ir.quantization import dequantized, nibble, quantized, round_within
 from rushlight.compiler.language.values import Value, at_least
 from rushlight.compiler.operators.conditions import (
@@ -26,12 +26,12 @@ from rushlight.compiler.operators.conditions import (
     require,
     require_equal,
 )
-from rushlight.compiler.operators.elementwise import dtype_named, elementwise
+from rushlight.compiler.operators.elementwise import Scalar, dtype_named, elementwise
 from rushlight.compiler.operators.linear import linear, matrix_product
 from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.views import converted, reshape
 
-Parameter: TypeAlias = Tensor | float | None
+Parameter: TypeAlias = "Tensor | Scalar | None"
 Blocks: TypeAlias = "Sequence[Index | None]"
 """For each axis, how many neighbours share a scale and a zero point. None is the whole axis."""
 Rule: TypeAlias = Callable[[Expr, Expr], tuple[Expr, Operand]]
@@ -81,7 +81,7 @@ def _regrouped(at: Sequence[Index], grid: Shape, shape: Shape) -> list[Index]:
         moving = (k for k, n in zip(at, grid, strict=True) if n != 1)
         return [0 if n == 1 else next(moving) for n in shape]
     position = flatten(at, grid)
-    return [position // product(shape[dim + 1 :]) % n for dim, n in enumerate(shape)]
+    return list(unflatten(position, shape))
 
 
 def _whole(x: Tensor) -> Blocks:
@@ -147,30 +147,69 @@ def _register(direction: Callable[..., Tensor]) -> None:
 
     @_decomposed(f"{name}_per_tensor.out", f"{name}_per_tensor.Tensor_out")
     def per_tensor(
-        x: Tensor, scale: Parameter, zero: Parameter, *rest: int, out: Declared
+        x: Tensor,
+        scale: Parameter,
+        zero: Parameter,
+        least: int,
+        greatest: int,
+        *types: object,
+        out: Declared,
     ) -> Tensor:
-        return direction(x, _whole(x), scale, zero, *rest[:2], out.dtype)
+        return direction(x, _whole(x), scale, zero, least, greatest, out.dtype)
 
     @_decomposed(f"{name}_per_channel.out")
-    def per_channel(x: Tensor, scale: Tensor, zero: Parameter, *rest: int, out: Declared) -> Tensor:
-        axis, least, greatest = rest[:3]
+    def per_channel(
+        x: Tensor,
+        scale: Tensor,
+        zero: Parameter,
+        axis: int,
+        least: int,
+        greatest: int,
+        *types: object,
+        out: Declared,
+    ) -> Tensor:
         return direction(x, _channels(x, axis), scale, zero, least, greatest, out.dtype)
 
     @_decomposed(f"{name}_per_token.out")
-    def per_token(x: Tensor, scale: Tensor, zero: Tensor, *rest: int, out: Declared) -> Tensor:
-        return direction(x, _rows(x), scale, zero, *rest[:2], out.dtype)
+    def per_token(
+        x: Tensor,
+        scale: Tensor,
+        zero: Tensor,
+        least: int,
+        greatest: int,
+        *types: object,
+        out: Declared,
+    ) -> Tensor:
+        return direction(x, _rows(x), scale, zero, least, greatest, out.dtype)
 
     @_decomposed(f"{name}_per_channel_group.out")
-    def per_group(x: Tensor, scale: Tensor, zero: Parameter, *rest: int, out: Declared) -> Tensor:
-        least, greatest, _, group = rest[:4]
+    def per_group(
+        x: Tensor,
+        scale: Tensor,
+        zero: Parameter,
+        least: int,
+        greatest: int,
+        dtype: object,
+        group: Index,
+        *types: object,
+        out: Declared,
+    ) -> Tensor:
         return direction(x, _rows(x, group), scale, zero, least, greatest, out.dtype)
 
     @operator(f"torchao::{name}_affine.out")
     def per_block(
-        x: Tensor, blocks: Blocks, scale: Tensor, zero: Tensor | None, *rest: int, out: Declared
+        x: Tensor,
+        blocks: Blocks,
+        scale: Tensor,
+        zero: Tensor | None,
+        dtype: object,
+        least: int | None = None,
+        greatest: int | None = None,
+        *types: object,
+        out: Declared,
     ) -> Tensor:
         present = zero if zero is not None and zero.count != 0 else None
-        return direction(x, blocks, scale, present, *rest[1:3], out.dtype)
+        return direction(x, blocks, scale, present, least, greatest, out.dtype)
 
 
 _register(quantize)
@@ -268,7 +307,7 @@ def choose_per_block(
 def round_to_int8(x: Tensor, group: int) -> Tensor:
     """`x` after a trip through int8. In each group along a row, the largest magnitude is 127."""
     require(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
-    require(isinstance(group, int) and group > 0, f"a group cannot have size {group}")
+    require(group > 0, f"a group cannot have size {group}")
     blocks = [*_rows(x)[:-1], group]
 
     def scale(*i: Index) -> Expr:
@@ -354,12 +393,25 @@ _register_embedding(
 
 
 @_decomposed("add.out")
-def add(a: Tensor, *rest: Any) -> Tensor:
-    """Each operand, and then the result, has a scale, a zero point and two limits."""
-    b = rest[4]
-    terms = dequantize(a, _whole(a), *rest[:4]), dequantize(b, _whole(b), *rest[5:9])
-    total = elementwise(Expr.__add__, *terms, dtype=FLOAT32)
-    scale, zero, least, greatest = rest[9:]
+def add(
+    a: Tensor,
+    a_scale: float,
+    a_zero: int,
+    a_least: int,
+    a_greatest: int,
+    b: Tensor,
+    b_scale: float,
+    b_zero: int,
+    b_least: int,
+    b_greatest: int,
+    scale: float,
+    zero: int,
+    least: int,
+    greatest: int,
+) -> Tensor:
+    first = dequantize(a, _whole(a), a_scale, a_zero, a_least, a_greatest)
+    second = dequantize(b, _whole(b), b_scale, b_zero, b_least, b_greatest)
+    total = elementwise(Expr.__add__, first, second, dtype=FLOAT32)
     return quantize(total, _whole(total), scale, zero, least, greatest, a.dtype)
 
 

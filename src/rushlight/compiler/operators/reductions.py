@@ -113,9 +113,13 @@ def product_over(x: Tensor, dims: Dims, keepdim: bool = False, dtype: int | None
     return along(x, dims, keepdim, x.dtype, partial(reduce, PRODUCT))
 
 
-operator("sum.out")(lambda x, dtype: sum_over(x, None, dtype=dtype))
-operator("mean.dtype_out")(lambda x, dtype: mean_over(x, None, dtype=dtype))
-operator("prod.out")(lambda x, dtype: product_over(x, None, dtype=dtype))
+def _over_all(reduction: Callable[..., Tensor], x: Tensor, dtype: int | None) -> Tensor:
+    return reduction(x, None, dtype=dtype)
+
+
+operator("sum.out")(partial(_over_all, sum_over))
+operator("mean.dtype_out")(partial(_over_all, mean_over))
+operator("prod.out")(partial(_over_all, product_over))
 
 
 @operator("var.correction_out")
@@ -124,7 +128,8 @@ def variance(x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool) 
 
     def spread(extents: Sequence[Index], element: Element) -> Expr:
         count = as_expr(product(extents), working_type(x.dtype))
-        freedom = apply(values.maximum, count - (1 if correction is None else correction), 0)
+        lost = as_expr(1 if correction is None else correction, count.dtype)
+        freedom = apply(values.maximum, count - lost, 0)
         return squared_deviation(extents, element) / freedom
 
     return along(x, dims, keepdim, x.dtype, spread)
@@ -137,7 +142,9 @@ def variance_and_mean(
     return [variance(x, dims, correction, keepdim), mean_over(x, dims, keepdim)]
 
 
-operator("var.out")(lambda x, dims, unbiased, keepdim: variance(x, dims, int(unbiased), keepdim))
+@operator("var.out")
+def biased_or_not(x: Tensor, dims: Dims, unbiased: bool, keepdim: bool) -> Tensor:
+    return variance(x, dims, int(unbiased), keepdim)
 
 
 def extreme(reducer: Reducer, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
@@ -190,7 +197,7 @@ def hashed(x: Tensor, dims: Dims, keepdim: bool, mode: int) -> Tensor:
 
 
 def by_rows(
-    function: Callable[..., None], length: Index, dtype: DType, *arguments: object
+    function: Callable[..., None], length: Index, dtype: DType, *arguments: object, sweeps: int = 1
 ) -> Tensor:
     """Call `function(result, *rows, *others)` for each row of the tensors among the arguments.
 
@@ -200,7 +207,7 @@ def by_rows(
     rows = tuple(private(each, row_major=True) for each in arguments if isinstance(each, Tensor))
     others = tuple(each for each in arguments if not isinstance(each, Tensor))
     shape = (*rows[0].shape[:-1], length)
-    return Tensor(shape, dtype, Routine(function, rows, others), row_major=True)
+    return Tensor(shape, dtype, Routine(function, rows, others, sweeps), row_major=True)
 
 
 def _scan(result: Pointer, row: Pointer, length: Value, reducer: Reducer) -> None:

@@ -78,12 +78,16 @@ def _table(shape: Sequence[Index], dtype: DType, element: Callable[..., Expr]) -
 def _axes(
     x: Tensor, sizes: Sequence[Index] | None, factors: Sequence[Any] | None, corners: bool = False
 ) -> list[_Axis]:
-    require(x.rank >= 3, f"it takes a batch of channels, not rank {x.rank}")
+    require(3 <= x.rank <= 5, f"it takes a batch of channels, not rank {x.rank}")
     lengths = x.shape[2:]
     require(
         len(sizes or factors or ()) == len(lengths), f"it needs {len(lengths)} sizes or factors"
     )
     factors = factors or [None] * len(lengths)
+    require(len(factors) == len(lengths), f"it needs {len(lengths)} factors")
+    for factor in factors:
+        require(not factor or 2**-32 < factor < 2**32, f"a picture cannot be scaled by {factor}")
+    require(bool(sizes) or None not in factors, "it needs sizes or factors")
     sizes = sizes or [_scaled(n, factor) for n, factor in zip(lengths, factors, strict=True)]
     for size in (*lengths, *sizes):
         require_at_most(1, size, "a picture's size must be {} at least, but is {}")

@@ -3,6 +3,7 @@
 A scalar is a Python number, a symbolic index, or an expression with no axes.
 """
 
+import inspect
 import operator as python
 from collections.abc import Callable
 from typing import Any
@@ -54,9 +55,11 @@ def _register(
     names: str, on_values: Callable[..., Expr], on_indices: Callable[..., Any] | None = None
 ) -> None:
     """`on_indices` keeps sizes symbolic. It returns None where it does not apply."""
+    arity = len(inspect.signature(on_values).parameters)
 
     @operator(*(_PRIMITIVE + name for name in names.split()))
     def primitive(*operands: Scalar) -> Scalar:
+        require(len(operands) == arity, f"it cannot take {len(operands)} arguments")
         if on_indices and all(isinstance(each, int | Symbolic) for each in operands):
             exact = on_indices(*operands)
             if exact is not None:

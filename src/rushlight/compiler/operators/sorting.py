@@ -94,7 +94,9 @@ def sort(x: Tensor, dim: int, descending: bool) -> list[Tensor]:
     return top(x, x.shape[dimension(dim, x.rank)] if x.shape else 1, dim, descending)
 
 
-operator("sort.values_stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
+@operator("sort.values_stable")
+def stable_sort(x: Tensor, stable: bool | None, dim: int, descending: bool) -> list[Tensor]:
+    return sort(x, dim, descending)
 
 
 def _bisect(

@@ -13,15 +13,19 @@ from rushlight.compiler.language import special, values
 from rushlight.compiler.language.maths import costs, exp, libm
 from rushlight.compiler.language.memory import stack_array
 from rushlight.compiler.language.values import Value, intrinsic, vector
-from rushlight.compiler.operators.conditions import require
+from rushlight.compiler.operators.conditions import checked, require
 from rushlight.compiler.operators.elementwise import (
     Argument,
+    binary,
     common_type,
     elementwise,
     float_type,
     floating,
+    unary,
 )
 from rushlight.compiler.operators.registry import operator
+
+_MOST_STEPS = 1 << 20
 
 
 def _in_float64(function: Callable[..., Value]) -> Callable[..., Tensor]:
@@ -49,7 +53,6 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "special_erfcx": special.erfcx,
     "special_i1": partial(_bessel_i, 1),
     "special_ndtri": special.ndtri,
-    "special_zeta": special.zeta,
 }
 for _order in (0, 1):
     _FUNCTIONS |= {
@@ -61,14 +64,36 @@ for _order in (0, 1):
         f"special_scaled_modified_bessel_k{_order}": partial(special.scaled_bessel_k, _order),
     }
 for _name, _function in _FUNCTIONS.items():
-    operator(f"{_name}.out")(_in_float64(_function))
-operator("special_zeta.self_scalar_out", "special_zeta.other_scalar_out")(_in_float64(special.zeta))
+    _arity = binary if _name in ("hypot", "igamma", "igammac") else unary
+    operator(f"{_name}.out")(_arity(_in_float64(_function)))
+
+
+def _within_reach(steps: Expr, value: Expr, what: str) -> Expr:
+    """`value`, where it takes no more `steps` of a recurrence than are reasonable."""
+    return where(checked(~(steps > _MOST_STEPS), f"{what} is beyond {_MOST_STEPS:,}"), value, 1)
+
+
+def _summable(q: Argument) -> Tensor:
+    """The zeta function sums from `q` up to 10, unless that is a pole."""
+
+    def limited(v: Expr) -> Expr:
+        steps = where(apply(intrinsic, "floor", v).eq(v), 0, -v)
+        return _within_reach(steps, v, "a negative argument")
+
+    return elementwise(limited, q, dtype=FLOAT64)
+
+
+@operator("special_zeta.out", "special_zeta.self_scalar_out", "special_zeta.other_scalar_out")
+def zeta(s: Argument, q: Argument) -> Tensor:
+    return _in_float64(special.zeta)(s, _summable(q))
 
 
 @operator("polygamma.out")
 def polygamma(order: int, x: Tensor) -> Tensor:
     require(order >= 0, f"there is no derivative of order {order}")
-    return _in_float64(special.polygamma)(order, x) if order else _in_float64(special.digamma)(x)
+    if order == 0:
+        return _in_float64(special.digamma)(x)
+    return _in_float64(special.polygamma)(order, _summable(x) if order > 1 else x)
 
 
 def _register_polynomial(
@@ -90,7 +115,11 @@ def _register_polynomial(
         return values.where(degree > 0, last, degree.eq(0).astype(x.dtype))
 
     overloads = (f"special_{name}.{each}out" for each in ("", "x_scalar_", "n_scalar_"))
-    operator(*overloads)(partial(floating, partial(apply, evaluate)))
+
+    def polynomial(x: Expr, degree: Expr) -> Expr:
+        return apply(evaluate, x, _within_reach(degree, degree, "a polynomial's degree"))
+
+    operator(*overloads)(binary(partial(floating, polynomial)))
 
 
 for _kind, _slope, _shift in (("t", 1, 0), ("u", 2, 0), ("v", 2, -1), ("w", 2, 1)):

@@ -1,13 +1,15 @@
 """Operators that only rearrange elements. Their users absorb them, so they move no data."""
 
 from collections.abc import Sequence
-from typing import TypeVar
+from itertools import accumulate
+from typing import TypeAlias, TypeVar
 
 from rushlight.compiler.dtypes import DType
 from rushlight.compiler.ir.expression import as_expr
 from rushlight.compiler.ir.graph import Tensor, compute
 from rushlight.compiler.ir.index import (
     Index,
+    Symbolic,
     ceil_divide,
     clamp,
     flatten,
@@ -27,8 +29,11 @@ from rushlight.compiler.operators.conditions import (
     require_equal,
 )
 from rushlight.compiler.operators.registry import Declared, operator
+from rushlight.formats.tables.declaration import Int64
 
 T = TypeVar("T")
+End: TypeAlias = Int64 | Symbolic | None
+"""Of a slice. Exporters write an open end as the greatest integer."""
 
 
 def replaced(items: Sequence[T], position: int, *new: T) -> tuple[T, ...]:
@@ -174,9 +179,7 @@ def slice_range(
 
 
 @operator("slice_copy.Tensor_out")
-def slice_of(
-    x: Tensor, dim: int, start: "Index | None", end: "Index | None", step: Index = 1
-) -> Tensor:
+def slice_of(x: Tensor, dim: int, start: End, end: End, step: Index = 1) -> Tensor:
     require(x.rank > 0, "a scalar has no dimension to slice")
     dim = dimension(dim, x.rank)
     first, length = slice_range(x.shape[dim], start, end, step)
@@ -190,6 +193,7 @@ def _strided_part(x: Tensor, dim: int, first: Index, length: Index, step: Index)
 
 @operator("narrow_copy.out")
 def narrow(x: Tensor, dim: int, start: Index, length: Index) -> Tensor:
+    require(x.rank > 0, "a scalar has no dimension to narrow")
     dim = dimension(dim, x.rank)
     first = from_either_end(start, x.shape[dim])
     require_sizes((first, length))
@@ -199,9 +203,10 @@ def narrow(x: Tensor, dim: int, start: Index, length: Index) -> Tensor:
 
 @operator("split_with_sizes_copy.out")
 def split_with_sizes(x: Tensor, sizes: Sequence[Index], dim: int) -> list[Tensor]:
+    require(x.rank > 0, "a scalar has no dimension to split")
     dim = dimension(dim, x.rank)
     require_equal(sum(sizes), x.shape[dim], "the parts' total and the axis")
-    return [narrow(x, dim, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+    return [narrow(x, dim, *part) for part in zip(accumulate([0, *sizes]), sizes, strict=False)]
 
 
 @operator("repeat.out")

@@ -2,6 +2,7 @@
 
 from rushlight.compiler.ir.expression import Const, Load, Lookup, Position
 from rushlight.compiler.ir.graph import Formula, Given, Method, Step, Tensor, compute
+from rushlight.compiler.ir.index import is_intricate
 from rushlight.compiler.ir.quantization import as_dequantized
 from rushlight.compiler.ir.term import Term, find, rewrite
 
@@ -13,7 +14,7 @@ def is_view(tensor: Tensor) -> bool:
         return False
     # A dequantized tensor is never stored: whatever reads it converts the integers itself.
     cheap = isinstance(formula.body, Load | Const | Position) or as_dequantized(formula.body)
-    return bool(cheap) and not find(Lookup, formula.body)
+    return bool(cheap) and not find(Lookup, formula.body) and not is_intricate(formula.body)
 
 
 def reads_a_variable(tensor: Tensor) -> bool:

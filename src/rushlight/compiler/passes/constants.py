@@ -8,6 +8,7 @@ from rushlight.compiler.ir.graph import (
     Assembly,
     Formula,
     Given,
+    Guard,
     Jump,
     Method,
     Routine,
@@ -18,7 +19,7 @@ from rushlight.compiler.ir.graph import (
     needed_by,
     private,
 )
-from rushlight.compiler.ir.index import Symbol
+from rushlight.compiler.ir.index import Symbol, lower, upper
 from rushlight.compiler.ir.term import Term, free, rewrite, walk
 
 # Folding keeps a result that is about the size of its operands, or else a table, such as sines
@@ -51,11 +52,22 @@ def _may_fail(tensor: Tensor) -> bool:
     return any(isinstance(each, Lookup | Check) for each in parts)
 
 
+def _may_stray(tensor: Tensor) -> bool:
+    """Whether only a check on sizes keeps its loads in bounds."""
+    return any(
+        lower(index) < 0 or upper(index) >= upper(size)
+        for load in (tensor.looped.loads if tensor.looped else ())
+        for index, size in zip(load.indices, load.tensor.shape, strict=True)
+    )
+
+
 def find_constants(method: Method) -> None:
     branches = any(isinstance(step, Jump) for step in method.steps)
+    guarded = any(isinstance(step, Guard) for step in method.steps)
     for tensor in method.tensors:
         # At load, a check would run even for a branch that no call takes.
         tensor.constant = _is_constant(tensor) and not (branches and _may_fail(tensor))
+        tensor.constant = tensor.constant and not (guarded and _may_stray(tensor))
     # What lies within another tensor, or outside the method, is computed when that is.
     for step in method.steps:
         if isinstance(step, Transfer):

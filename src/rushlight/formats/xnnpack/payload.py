@@ -113,6 +113,9 @@ class Payload:
         ready = {t.id_out for t in tensors if t.constant_buffer_idx or t.flags & EXTERNAL_INPUT}
         for position, node in enumerate(self.graph.nodes):
             what = f"node {position} ({type(node.operation).__name__})"
+            lists = (each for each in vars(node.operation).values() if isinstance(each, list))
+            if (axes := max(map(len, lists), default=0)) > MOST_DIMENSIONS:
+                raise self._damaged(f"{what} describes {axes} axes")
             for number in inputs_of(node.operation):
                 if number is not None and number not in ready:
                     raise self._damaged(f"{what} reads value {number}, which nothing has computed")

@@ -1,0 +1,34 @@
+"""Sizes are reasoned about as exact integers, so generated code must never see one wrap around."""
+
+import math
+from collections.abc import Iterator
+
+from rushlight.compiler.ir.expression import Expr, as_expr
+from rushlight.compiler.ir.index import Atom, Polynomial, lower, upper
+from rushlight.compiler.ir.term import find
+from rushlight.compiler.operators.conditions import Refusal
+
+_BITS = 63
+
+
+def conditions_for_exactness(*terms: object) -> Iterator[Expr]:
+    """What must hold, in this order, for the terms' sums and products to fit in 64 bits."""
+    for polynomial in sorted(find(Polynomial, *terms), key=lambda each: each.serial):
+        if lower(polynomial) >= -(1 << _BITS) and upper(polynomial) < 1 << _BITS:
+            continue
+        reach = _safe_reach(polynomial)
+        for atom in polynomial.children:
+            assert isinstance(atom, Atom)
+            yield (as_expr(atom) >= -reach) & (as_expr(atom) <= reach)
+
+
+def _safe_reach(polynomial: Polynomial) -> int:
+    """A magnitude that is small enough for all of its atoms."""
+    for bits in reversed(range(_BITS)):
+        greatest = sum(
+            abs(factor) * math.prod(min(max(-lower(a), upper(a)), 1 << bits) for a in monomial)
+            for monomial, factor in polynomial.terms.items()
+        )
+        if greatest < 1 << _BITS:
+            return 1 << bits
+    raise Refusal("a size or a position does not fit in 64 bits")
