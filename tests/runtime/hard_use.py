@@ -12,10 +12,11 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.testing import assert_allclose  # now, since a fork in mid-import hangs the child
 
 import rushlight
 from rushlight.errors import FileError, InputError
@@ -24,11 +25,12 @@ from rushlight.runtime import Runtime
 X = np.linspace(-1, 1, 8, dtype="f4")
 ROWS = np.array([0, 4999])
 PROGRAMS = 4
+SLACK = 2_500_000  # The system may hand out memory in pages of 2 MB.
 
 
 def check(number, model=None):
     model = model or rushlight.load(f"{number}.pte", threads=2)
-    np.testing.assert_allclose(model(X), np.tanh(X) + number, atol=1e-6)
+    assert_allclose(model(X), np.tanh(X) + number, atol=1e-6)
     return model
 
 
@@ -36,14 +38,23 @@ def check_table(model):
     assert model(ROWS)[:, 0].tolist() == [0, 4999]
 
 
-@contextmanager
-def ctrl_c_after(seconds):
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
+def is_interrupted(seconds, work, *arguments):
+    """Press Ctrl-C after a time. Python's imports and ctypes may wrap it in another error."""
+    presses = []
+
+    def press(*_):
+        presses.append(seconds)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, press)
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
-        yield
-    finally:
+        work(*arguments)
         signal.setitimer(signal.ITIMER_REAL, 0)
+    except BaseException:
+        if not presses:
+            raise
+    return bool(presses)
 
 
 def many_models_load_and_run_at_once():
@@ -78,10 +89,7 @@ def ctrl_c_during_compiles():
     """Each load is interrupted later than the last, until one gets through."""
     for number in range(PROGRAMS):
         delay = 0.0007 * (number + 1)
-        while True:
-            with suppress(KeyboardInterrupt), ctrl_c_after(delay):
-                rushlight.load(f"{number}.pte", threads=2)
-                break
+        while is_interrupted(delay, rushlight.load, f"{number}.pte", 2):
             delay *= 1.3
         check(number)
     assert not list(Path("cache").glob(".*"))
@@ -89,14 +97,8 @@ def ctrl_c_during_compiles():
 
 def ctrl_c_during_calls():
     """The call ends first, so its work is done whole."""
-    model, interrupted = rushlight.load("slow.pte", threads=2), 0
-    x = np.ones((500, 500), "f4")
-    for turn in range(1, 21):
-        try:
-            with ctrl_c_after(1e-4 * turn):
-                model(x)
-        except KeyboardInterrupt:
-            interrupted += 1
+    model, x = rushlight.load("slow.pte", threads=2), np.ones((500, 500), "f4")
+    interrupted = sum(is_interrupted(1e-4 * turn, model, x) for turn in range(1, 21))
     product, calls = model(x)
     assert interrupted and (product == 500**2).all() and calls[0] == calls[1]
 
@@ -208,15 +210,15 @@ def a_million_calls():
         with suppress(rushlight.Error):
             table(ROWS + 1)
 
-    for work, count in ((lambda: model(X), 1_000_000), (unusual, 10_000)):
-        assert (grown := growth(work, count))[0] < 200_000, grown
+    for work, count in ((lambda: model(X), 1_000_000), (unusual, 30_000)):
+        assert (grown := growth(work, count))[0] < SLACK, grown
 
 
 def a_thousand_loads():
     """A model's memory comes back when it is dropped, without waiting for the cycle collector."""
     for name, count in (("counter.pte", 1000), ("table.pte", 50), ("apart.pte", 50)):
         grown = growth(lambda name=name: rushlight.load(name), count)
-        assert (grown <= [1_000_000 if count > 50 else 12_000_000, 10, 0]).all(), (name, grown)
+        assert (grown <= [SLACK if count > 50 else 4 * SLACK, 10, 0]).all(), (name, grown)
 
 
 if __name__ == "__main__":

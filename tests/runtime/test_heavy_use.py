@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -79,8 +80,10 @@ def test_the_process_survives(scenario, programs, tmp_path):
 
 def test_a_terminal_gets_a_clock_and_ctrl_c_ends_the_command(programs):
     screen, terminal = os.openpty()
-    command = [sys.executable, "-m", "rushlight", "bench", "slow.pte", "--seconds", "600"]
-    with subprocess.Popen(command, cwd=programs, stderr=terminal) as process:
+    command = [sys.executable, "-m", "rushlight", "bench", "slow.pte", "--seconds", "100"]
+    # A shell starts a background job with Ctrl-C ignored.
+    heeding = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, cwd=programs, stderr=terminal, preexec_fn=heeding) as process:
         os.close(terminal)
         shown = b""
         while b"Timing: " not in shown:
