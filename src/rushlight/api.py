@@ -18,11 +18,6 @@ if TYPE_CHECKING:
     from rushlight.exir.backend import Partitioner
 
 
-def require_torch() -> None:
-    if find_spec("torch") is None:
-        raise ExportError(needs_extra("exporting", "torch", "export"))
-
-
 def export(
     model: Module | ExportedProgram | dict[str, ExportedProgram],
     args: tuple[Any, ...] | None = None,
@@ -52,7 +47,8 @@ def export(
     is a warning, or without `allow_fallback` an error. Without `host_graph`, the file is smaller
     and runs only on the board.
     """
-    require_torch()
+    if find_spec("torch") is None:
+        raise ExportError(needs_extra("exporting", "torch", "export"))
     from rushlight.backends.names import partitioner_for
     from rushlight.exir import tracing
     from rushlight.exir.runnable import to_runnable

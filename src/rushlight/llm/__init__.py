@@ -1,8 +1,8 @@
 """Language models: export them from transformers, and run them without PyTorch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rushlight.api import require_torch
+from rushlight.lazy import lazy_names
 from rushlight.llm.loading import load
 from rushlight.llm.reply import Reply
 from rushlight.llm.session import Session
@@ -11,12 +11,4 @@ if TYPE_CHECKING:
     from rushlight.llm.exporting import export
 
 __all__ = ["Reply", "Session", "export", "load"]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "export":
-        require_torch()
-        from rushlight.llm.exporting import export
-
-        return export
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, {"export": "exporting"})

@@ -1,8 +1,8 @@
 """Training on the device. Only `export` needs PyTorch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from rushlight.api import require_torch
+from rushlight.lazy import lazy_names
 from rushlight.training.module import TrainingModule, load
 from rushlight.training.optimizers import SGD, AdamW
 
@@ -10,12 +10,4 @@ if TYPE_CHECKING:
     from rushlight.training.capture import export
 
 __all__ = ["SGD", "AdamW", "TrainingModule", "export", "load"]
-
-
-def __getattr__(name: str) -> Any:
-    if name == "export":
-        require_torch()
-        from rushlight.training.capture import export
-
-        return export
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, {"export": "capture"})

@@ -1,6 +1,6 @@
 """Arm's Ethos-U NPUs, through the Vela compiler."""
 
-from rushlight.backends.lazy import lazy_exports
+from rushlight.lazy import lazy_names
 
 _MODULES = {
     "EthosUBackend": "backend",
@@ -9,4 +9,4 @@ _MODULES = {
     "EthosUQuantizer": "partitioner",
 }
 __all__ = list(_MODULES)
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__ = lazy_names(__name__, _MODULES)

@@ -1,6 +1,6 @@
 """NXP's Neutron NPU."""
 
-from rushlight.backends.lazy import lazy_exports
+from rushlight.lazy import lazy_names
 
 _MODULES = {
     "NeutronBackend": "backend",
@@ -10,4 +10,4 @@ _MODULES = {
     "to_quantized_edge_program": "partitioner",
 }
 __all__ = list(_MODULES)
-__getattr__ = lazy_exports(__name__, _MODULES)
+__getattr__ = lazy_names(__name__, _MODULES)
