@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rushlight.cli.calls import arguments_to_time, bind, choose_method
 from rushlight.cli.printing import say_json, say_table, time_text
@@ -46,11 +45,7 @@ def profile(
     setting = {"target": loaded.target, "threads": loaded.threads}
     if as_json:
         lists: dict[str, Sequence[Total | Launch]]
-        lists: dict[str, Sequence[Any]] = {
-            "kernels": kernels,
-            "modules": modules,
-            "launches": launches,
-        }
+        lists = {"kernels": kernels, "modules": modules, "launches": launches}
         return say_json(
             {
                 "method": chosen.name,
