@@ -10,7 +10,7 @@ _GREATEST = 1 << 62
 
 
 class Limits(NamedTuple):
-    memory: int = 1 << 36
+    memory: int = 1 << 40
     """Bytes of activations, state, arguments and results, at their greatest sizes."""
     rank: int = 16
     instructions: int = 1_000_000
