@@ -61,8 +61,9 @@ def second_thread(path: str, example: str, seconds: float) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for name, pause in PAUSES.items():
         times: list[list[float]] = [[], []]
+        turn = seconds / _TURNS * (2 if pause else 0.5)  # Pauses leave fewer calls to learn from.
         for _, number in product(range(_TURNS), range(2)):
-            call, deadline = bound[number][0], time.perf_counter() + seconds / _TURNS / 2
+            call, deadline = bound[number][0], time.perf_counter() + turn
             while time.perf_counter() < deadline or not times[number]:
                 if pause:
                     time.sleep(pause)

@@ -26,7 +26,7 @@ _SHORT = 200_000
 _WINDOW, _FEWEST_CALLS = 300_000, 6
 _PATIENCE = 64
 """The time between trials, as a multiple of what the last one lost."""
-_LEAST_WAIT, _MOST_WAIT = 8 * _WINDOW, 500_000_000
+_LEAST_WAIT, _MOST_WAIT = 32 * _WINDOW, 500_000_000
 
 
 class _Phase(IntEnum):
