@@ -31,8 +31,8 @@ def command_lines(text):
 def taken_for_granted(page):
     """The names and files that a page's examples leave to the reader."""
     net, x = torch.nn.Linear(16, 4).eval(), torch.randn(1, 16)
-    if page == "formats.md":
-        rushlight.export(net, (x,)).save("model.pte")
+    if name := {"formats.md": "model.pte", "limits.md": "upload.pte"}.get(page):
+        rushlight.export(net, (x,)).save(name)
     if page == "chat.md":
         rushlight.llm.export(model_of("llama"), tokenizer_of(), context=400).save("chat.pte")
     names = {"model": net, "module": net, "x": x, "inputs": (x,), "samples": [(x,)]}
