@@ -21,11 +21,13 @@ import sys
 import tarfile
 import traceback
 from collections import Counter
+from contextlib import suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
 from random import Random
 from unittest.mock import patch
+from zlib import crc32
 
 import numpy as np
 
@@ -35,10 +37,13 @@ from files import mutations
 from files.invention import invented_call, invented_layer
 
 import rushlight
+from rushlight.cli import page
+from rushlight.cli.summary import summarize
 from rushlight.compiler import pipeline
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.emit import entries
 from rushlight.compiler.passes import memory
+from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime import compiling, executable, method, program, state
 from rushlight.runtime.native import address_of
@@ -147,6 +152,9 @@ class Harness:
 
     def outcome(self, files, random):
         self.others.taken = count()
+        if crc32(files[0]) % 8 == 0:
+            with suppress(rushlight.Error):
+                page.render(file := ProgramFile(files[0], "mutant"), summarize(file))
         try:
             model = rushlight.load(files[0], 1, files[1:] or None, limits=LIMITS)
         except rushlight.Error:

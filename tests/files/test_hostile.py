@@ -256,3 +256,11 @@ def test_a_computed_float_takes_the_type_of_the_tensor():
         b.program(b.call("var.correction_out", x, None, correction, False, b.tensor()))
     )
     assert model(X, X[2:3]) == X.var(ddof=2)
+
+
+def test_a_transposed_convolution_needs_something_to_spread():
+    b, options = Builder(), ([2], [0], [1], True, [0], 1)
+    x, weight = b.input(1, 1, 6, varies=True), b.input(1, 1, 4)
+    result = b.call("convolution.out", x, weight, None, *options, b.tensor(1, 1, 14, varies=True))
+    with pytest.raises(ExecutionError, match="1 window at least, and has 0"):
+        rushlight.load(b.program(result))(X[None, None, :0], X[None, None, :4])

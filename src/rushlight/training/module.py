@@ -28,6 +28,9 @@ class TrainingModule:
             )
         self._method = program.load_method(method)
         first_gradient, first_parameter, names = (program.load_method(f).execute([]) for f in facts)
+        are_indices = all(type(each) is int for each in (*first_gradient, *first_parameter))
+        if not are_indices or not all(type(name) is str for name in names):
+            raise FormatError(f"{program.name} is damaged: its parameters are not described")
         plan = next(plan for plan in program.schema.execution_plan if plan.name == method)
         values = [value.val for value in plan.values]
         count = len(plan.outputs) - 2 * len(names)

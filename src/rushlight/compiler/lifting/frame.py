@@ -108,8 +108,8 @@ class Frame:
             self._unread.add(location)
 
     def _require_on_every_path(self, place: int | Location) -> None:
-        if place in self._when_written and not self.paths.holds(self._when_written[place]):
-            raise Refusal("it reads a value that a jump may have skipped")
+        if place in self._when_written:
+            self.paths.require_passed(self._when_written[place])
 
     def has_initial_value(self, number: int) -> bool:
         declared = self.declared[number]

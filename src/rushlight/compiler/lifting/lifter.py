@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from rushlight.compiler.artifact import Callback, Port, Problem, Signature, Slot, Source
-from rushlight.compiler.dtypes import BOOL, FLOAT64, INT64
+from rushlight.compiler.dtypes import BOOL, FLOAT64
 from rushlight.compiler.ir.expression import LEAST, Apply, Expr, Load, as_expr, as_index, constant
 from rushlight.compiler.ir.graph import (
     Assign,
@@ -18,11 +18,9 @@ from rushlight.compiler.ir.graph import (
     Shape,
     Step,
     Tensor,
-    compute,
     needed_by,
-    private,
 )
-from rushlight.compiler.ir.index import Index, Symbol, Symbolic, is_intricate
+from rushlight.compiler.ir.index import Index, Symbol, Symbolic
 from rushlight.compiler.ir.term import find, replace
 from rushlight.compiler.lifting.admission import admit
 from rushlight.compiler.lifting.boundary import Boundary
@@ -34,7 +32,8 @@ from rushlight.compiler.lifting.instructions import (
     Instructions,
     refuse_missing_operators,
 )
-from rushlight.compiler.lifting.overflow import conditions_for_exactness
+from rushlight.compiler.lifting.overflow import keep_exact
+from rushlight.compiler.lifting.results import Results
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
 from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
 from rushlight.compiler.lifting.xnnpack.delegate import open_delegate
@@ -42,7 +41,6 @@ from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
     Refusal,
     require,
-    require_equal,
     require_same_shape,
     site,
 )
@@ -50,11 +48,9 @@ from rushlight.compiler.operators.reductions import truth
 from rushlight.compiler.operators.registry import Declared
 from rushlight.compiler.operators.scalars import item
 from rushlight.compiler.operators.signatures import check_arguments, check_lengths, parameters_of
-from rushlight.compiler.operators.views import converted
 from rushlight.errors import UnsupportedError
 from rushlight.formats import schema, xnnpack
 from rushlight.formats.pte import ProgramFile
-from rushlight.formats.verification import NUMBERS
 from rushlight.limits import Limits
 
 _SCALAR_TYPES = {schema.Bool: BOOL, schema.Double: FLOAT64}
@@ -107,10 +103,13 @@ class _Lifter:
         self._frame = Frame(file, plan, self._method, self._sizes, stored)
         self._boundary = Boundary(self._method, self._sizes, self._info.symbols)
         self._delegate_arguments = DelegateArguments(self._code, self._frame)
+        self._results = Results(self._sizes, self._add, bool(self._info.modules))
         self._labels = {destination: Label() for destination in self._code.jumps.values()}
         self._loop_starts = {to for position, to in self._code.jumps.items() if to <= position}
         self._listed: set[Step] = set()
         self._mutated: set[int] = set()
+        self._given: dict[int, Tensor] = {}
+        self._reserved_at: dict[int, int] = {}
         self.unify = self._sizes.unify
 
     def lift(self) -> Method:
@@ -141,13 +140,8 @@ class _Lifter:
                 step.origin = self.origin
 
     def guard(self, condition: Expr, problem: Problem, details: Shape = ()) -> None:
-        self._keep_exact(condition)
+        keep_exact(self._sizes, condition)
         self._sizes.guard(condition, problem, details)
-
-    def _keep_exact(self, *terms: object) -> None:
-        for condition in conditions_for_exactness(*terms):
-            problem = Problem(self.origin, ("a size or a position is too large to compute with",))
-            self._sizes.guard(condition, problem)
 
     def size(self, value: Expr, least: int, greatest: int) -> Index:
         self._add(*(load.tensor for load in find(Load, value)))
@@ -202,7 +196,7 @@ class _Lifter:
             return _fixed_port(name, self._frame.read(number))
         extents = described.shape if described else None
         tensor, port = self._boundary.arriving(name, declared, subject, extents)
-        self._frame.write(number, tensor)
+        self._frame.write(number, self._given.setdefault(number, tensor))
         return port
 
     def _finish(self, inputs: tuple[Port, ...]) -> None:
@@ -214,20 +208,16 @@ class _Lifter:
                 return _fixed_port(name, value)
             return self._boundary.leaving(name, value, sent, to_caller=True)
 
+        for number in sorted(self._mutated.intersection(plan.inputs)):
+            require(number in self._given, "an input that is not a tensor cannot be changed")
+            given, changed = self._given[number], self._frame.read(number)
+            require_same_shape(changed.shape, given.shape, "an input before and after its change")
         outputs = tuple(port(f"output_{n}", number) for n, number in enumerate(plan.outputs))
         mutations = tuple(
             (position, port(inputs[position].name, number))
             for position, number in enumerate(plan.inputs)
             if number in self._mutated
         )
-        for position, changed in mutations:
-            given = inputs[position]
-            same = (changed.dtype, changed.minimum, changed.shape) == (
-                given.dtype,
-                given.minimum,
-                given.shape,
-            )
-            require(same and not given.scalar, f"input {given.name!r} changes its type or shape")
         self._add(*sent, self._frame.write_back(), Return(tuple(sent)))
         trees = plan.container_meta_type
         self._method.signature = Signature(
@@ -277,9 +267,10 @@ class _Lifter:
         for number, result in zip(written, results, strict=True):
             if result is None:
                 continue
-            result = self._conformed(result, self._frame.declared[number])
+            result = self._results.conformed(result, self._frame.declared[number])
             if name == EMPTY and isinstance(stack := self._frame.variables.get(number), Variable):
                 stack.reserve(result.shape)
+                self._reserved_at[number] = self._frame.paths.here
                 self._frame.note_written(number, stack)
             else:
                 self._frame.write(number, result)
@@ -289,8 +280,10 @@ class _Lifter:
         variable = self._frame.variables.get(written[0]) if written else None
         if not isinstance(variable, Variable):
             raise Refusal("it takes a tensor that a loop fills, a row and its position")
+        if written[0] in self._reserved_at:
+            self._frame.paths.require_passed(self._reserved_at[written[0]])
         check_arguments(_row_and_position, arguments, {})
-        self._keep_exact(*arguments)
+        keep_exact(self._sizes, *arguments)
         variable.write_row(*arguments)
         self._frame.note_written(written[0], variable)
 
@@ -309,53 +302,17 @@ class _Lifter:
         if any(isinstance(self._frame.declared[number], schema.Tensor) for number in written):
             for argument in arguments:
                 self._sizes.note_used(argument)
-                self._keep_exact(*(argument if isinstance(argument, list) else [argument]))
+                keep_exact(self._sizes, *(argument if isinstance(argument, list) else [argument]))
         result = function(*arguments, **keywords)
         return result if isinstance(result, list) else [result]
-
-    def _conformed(self, result: Any, declared: schema.KernelTypes) -> Any:
-        """The result as the file declares it."""
-        wanted = schema.Tensor if isinstance(result, Tensor) else NUMBERS
-        require(isinstance(declared, wanted), "its result is of another kind")
-        if not isinstance(declared, schema.Tensor):
-            return self._number(result)
-        if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
-            require_same_shape(result.shape, declared.sizes, "the result and its declaration")
-        require(result.rank == len(declared.sizes), "its result is declared with another rank")
-        shape = tuple(map(self._bounded, result.shape, declared.sizes))
-        if shape != result.shape:
-            result = compute(shape, result.dtype, lambda *i, whole=result: whole[i])
-        result = converted(result, element_type(declared))
-        self._add(result)
-        return result
-
-    def _number(self, result: Any) -> Any:
-        """One that has grown intricate is computed here, so that no chain grows without end."""
-        if isinstance(result, int):
-            require(-LARGEST - 1 <= result <= LARGEST, "its result does not fit in 64 bits")
-        elif isinstance(result, Symbolic) and is_intricate(result):
-            self._keep_exact(result)
-            result = as_expr(result)
-        if isinstance(result, Expr) and result.dtype == INT64:
-            return self.size(result, -LARGEST - 1, LARGEST)
-        if isinstance(result, Expr) and is_intricate(result):
-            result = private(compute((), result.dtype, lambda value=result: value))[()]
-        self._add(*(load.tensor for load in find(Load, result)))
-        return result
-
-    def _bounded(self, size: Index, bound: int) -> Index:
-        if bound == 1 and not self._info.modules and not isinstance(size, int | Symbol):
-            # Without our metadata every axis may be empty, so `x[:, :1]` would not broadcast.
-            require_equal(size, 1, "a size and its declaration")
-            return 1
-        size = self._sizes.within(size, bound)
-        return self.size(as_expr(size), 0, bound) if is_intricate(size) else size
 
     def _delegate(self, call: schema.DelegateCall, position: int) -> None:
         delegate, args = self._plan.delegates[call.delegate_index], call.args
         if delegate.id == xnnpack.BACKEND_ID:
             for number, result in open_delegate(self._file, delegate, args, self._frame).items():
-                self._frame.write(number, self._conformed(result, self._frame.declared[number]))
+                self._frame.write(
+                    number, self._results.conformed(result, self._frame.declared[number])
+                )
             return
         count = self._delegate_arguments.input_count(call, position)
         specs = tuple((spec.key, bytes(spec.value)) for spec in delegate.compile_specs)

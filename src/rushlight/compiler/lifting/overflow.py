@@ -1,25 +1,27 @@
 """Sizes are reasoned about as exact integers, so generated code must never see one wrap around."""
 
 import math
-from collections.abc import Iterator
 
-from rushlight.compiler.ir.expression import Expr, as_expr
+from rushlight.compiler.artifact import Problem
+from rushlight.compiler.ir.expression import as_expr
 from rushlight.compiler.ir.index import Atom, Polynomial, lower, upper
 from rushlight.compiler.ir.term import find
-from rushlight.compiler.operators.conditions import Refusal
+from rushlight.compiler.lifting.sizes import Sizes
+from rushlight.compiler.operators.conditions import Refusal, site
 
 _BITS = 63
 
 
-def conditions_for_exactness(*terms: object) -> Iterator[Expr]:
-    """What must hold, in this order, for the terms' sums and products to fit in 64 bits."""
+def keep_exact(sizes: Sizes, *terms: object) -> None:
+    """Guard the terms' sums and products that may not fit in 64 bits, the inner ones first."""
     for polynomial in sorted(find(Polynomial, *terms), key=lambda each: each.serial):
         if lower(polynomial) >= -(1 << _BITS) and upper(polynomial) < 1 << _BITS:
             continue
         reach = _safe_reach(polynomial)
+        problem = Problem(site.get().origin, ("a size or a position is too large to compute with",))
         for atom in polynomial.children:
             assert isinstance(atom, Atom)
-            yield (as_expr(atom) >= -reach) & (as_expr(atom) <= reach)
+            sizes.guard((as_expr(atom) >= -reach) & (as_expr(atom) <= reach), problem)
 
 
 def _safe_reach(polynomial: Polynomial) -> int:

@@ -28,6 +28,9 @@ class Paths:
     def holds(self, fact: int) -> bool:
         return bool(self._known >> fact & 1)
 
+    def require_passed(self, fact: int) -> None:
+        require(self.holds(fact), "it reads a value that a jump may have skipped")
+
     def _marked(self) -> int:
         self.mark(fact := self.new_fact())
         return fact

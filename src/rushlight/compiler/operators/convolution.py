@@ -128,7 +128,7 @@ def convolution(
     padding: list[int],
     dilation: list[int],
     transposed: bool,
-    output_padding: list[int],
+    output_padding: Sequence[Index],
     groups: int,
 ) -> Tensor:
     windows = _checked_windows(x, weight, groups, stride, padding, dilation)
@@ -178,7 +178,7 @@ def convolution_backward(
     padding: list[int],
     dilation: list[int],
     transposed: bool,
-    output_padding: list[int],
+    output_padding: object,
     groups: int,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:

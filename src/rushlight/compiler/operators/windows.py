@@ -80,6 +80,8 @@ def sum_of_covering(
     contribution: Callable[[list[Index], list[Index]], Expr],
 ) -> Expr:
     """Sum `contribution(window, tap)` over the windows that have a tap on an unpadded `point`."""
+    for count in counts:
+        require_at_most(1, count, "it needs {} window at least, and has {}")
 
     def candidate(*steps: Index) -> Expr:
         covers: Expr = constant(True, BOOL)
