@@ -5,7 +5,7 @@ import pytest
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge
 from exir.support import Stock
-from oracle import Function, assert_matches
+from oracle import assert_matches
 from torch.export import Dim
 
 import rushlight
@@ -104,16 +104,3 @@ def test_quantized_attention_in_both_layouts():
         inputs += [torch.randint(-9, 9, (*shape, 1), dtype=torch.int8), torch.rand(*shape, 1) / 50]
     file = stock_file(Quantized(), tuple(inputs))
     assert_matches(rushlight.load(file)(*inputs), Stock(file)(*inputs))
-
-
-def test_weights_packed_by_torchao_are_refused_with_what_to_export_instead():
-    library = torch.library.Library("torchao", "FRAGMENT")
-    name = "_linear_8bit_act_4bit_weight"
-    arguments = "Tensor x, Tensor packed, int group_size, int n, int k"
-    library.define(f"{name}({arguments}) -> Tensor")
-    library.define(f"{name}.out({arguments}, *, Tensor(a!) out) -> Tensor(a!)")
-    library.impl(name, lambda x, packed, group, n, k: x.new_empty(len(x), n), "Meta")
-    module = Function(lambda x, packed: getattr(torch.ops.torchao, name)(x, packed, 32, 8, 32))
-    file = stock_file(module, (torch.zeros(1, 32), torch.zeros(256, dtype=torch.int8)))
-    with pytest.raises(rushlight.Error, match=f"torchao::{name}.*qmode 8da4w"):
-        rushlight.load(file)

@@ -1,6 +1,5 @@
 """What can be told from a plan's instructions without running them."""
 
-import re
 from collections import Counter
 from functools import cached_property
 from itertools import accumulate
@@ -22,11 +21,6 @@ _BUILT_IN_NAMESPACES = (
     "quantized_decomposed::",
     "torchao::",
     "rushlight::",
-)
-_PACKED_BY_TORCHAO = re.compile(r"torchao::_(linear_8bit_act|(shared_)?embedding)_\d")
-_INSTEAD_OF_PACKED = (
-    ". Their weights are packed for the Arm processor that exported them. Export again without "
-    "torchao's kernels: qmode 8da4w, and an embedding_quantize such as 4,32"
 )
 
 
@@ -130,6 +124,5 @@ def refuse_missing_operators(file: ProgramFile) -> None:
             f"{name} (in {', '.join(list(places)[:3])}{', ...' * (len(places) > 3)})"
             for name, places in missing.items()
         )
-        advice = _INSTEAD_OF_PACKED if any(map(_PACKED_BY_TORCHAO.match, missing)) else ""
         listed = "; ".join(uses)
-        raise UnsupportedError(f"{file.name} needs unsupported operators: {listed}{advice}")
+        raise UnsupportedError(f"{file.name} needs unsupported operators: {listed}")

@@ -19,6 +19,7 @@ from rushlight.compiler.operators import (  # noqa: F401 (importing a family reg
     logic,
     masks,
     normalization,
+    packed,
     patterns,
     pooling,
     quantized,
