@@ -264,3 +264,10 @@ def test_a_transposed_convolution_needs_something_to_spread():
     result = b.call("convolution.out", x, weight, None, *options, b.tensor(1, 1, 14, varies=True))
     with pytest.raises(ExecutionError, match="1 window at least, and has 0"):
         rushlight.load(b.program(result))(X[None, None, :0], X[None, None, :4])
+
+
+def test_scalars_have_no_axis_to_join():
+    b = Builder()
+    result = b.call("cat.out", schema.TensorList([b.input(), b.input(2)]), 0, b.tensor(3))
+    with pytest.raises(UnsupportedError, match="scalars cannot be concatenated"):
+        rushlight.load(b.program(result))

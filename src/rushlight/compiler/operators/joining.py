@@ -29,6 +29,7 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     if len(parts) == 1:
         return converted(parts[0], dtype)
     first = parts[0]
+    require(all(part.rank > 0 for part in parts), "scalars cannot be concatenated")
     dim = dimension(dim, first.rank)
     pieces, end = [], 0
     for part in parts:
