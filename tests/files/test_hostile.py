@@ -9,6 +9,7 @@ from files.building import Builder
 import rushlight
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.signatures import parameters_of
+from rushlight.compiler.passes.memory import Arena
 from rushlight.errors import ExecutionError, FormatError, LimitError, UnsupportedError
 from rushlight.formats import schema
 from rushlight.formats.metadata import Metadata
@@ -271,3 +272,23 @@ def test_scalars_have_no_axis_to_join():
     result = b.call("cat.out", schema.TensorList([b.input(), b.input(2)]), 0, b.tensor(3))
     with pytest.raises(UnsupportedError, match="scalars cannot be concatenated"):
         rushlight.load(b.program(result))
+
+
+def test_many_tensors_that_live_at_once_are_not_compared_in_pairs(monkeypatch):
+    b, kept = Builder(), []
+    x = b.input(1, 6)
+    for _ in range(1100):
+        kept.append(x := b.call("_softmax.out", x, 1, False, b.tensor(1, 6)))
+    for each in reversed(kept):
+        x = b.call("add.out", x, each, 1, b.tensor(1, 6))
+    crowds, compare = [], Arena._barred_distances
+    monkeypatch.setattr(
+        Arena, "_barred_distances", lambda a: crowds.append(len(a.first)) or compare(a)
+    )
+    monkeypatch.setenv("RUSHLIGHT_SKIP", "inline_pointwise,fuse_epilogues")
+    latest, expected = X, 0
+    for _ in kept:
+        latest = np.exp(latest) / np.exp(latest).sum()
+        expected += latest
+    np.testing.assert_allclose(rushlight.load(b.program(x))(X[None])[0], expected + latest, 1e-4)
+    assert crowds == [0]  # only `prepare`

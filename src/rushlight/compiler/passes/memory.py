@@ -3,13 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain, pairwise
+from heapq import heappop, heappush
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from rushlight.compiler.artifact import ALIGNMENT, Slot
 from rushlight.compiler.ir.graph import Buffer, Jump, Label, Method, Step, Store, Tensor
 from rushlight.compiler.kernels.choice import Chooser
 from rushlight.compiler.kernels.footprints import Leeway, leeway
+
+# The sum of the buffers' lifetimes, in steps, beyond which comparing them in pairs costs too much.
+_CROWDED = 1_000_000
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -85,10 +89,10 @@ class Arena:
     def __init__(self, method: Method, chooser: Chooser) -> None:
         self._steps, self._alignment = method.steps, chooser.target.alignment
         self.first, self.last = lifetimes(method)
-        self.live: list[list[Buffer]] = [[] for _ in method.steps]
-        for buffer, start in self.first.items():
-            for position in range(start, self.last[buffer] + 1):
-                self.live[position].append(buffer)
+        if sum(self.last[buffer] - start for buffer, start in self.first.items()) > _CROWDED:
+            self._reuses: list[list[_Reuse]] = [[] for _ in method.steps]
+            self.size = self._recycle()
+            return
         self._reuses = [self._reuses_at(n, chooser) for n in range(len(method.steps))]
         self._barred = self._barred_distances()
         by_time = sorted(self.first, key=self.first.__getitem__)
@@ -100,11 +104,35 @@ class Arena:
             buffer.offset = offset
 
     @cached_property
+    def live(self) -> list[list[Buffer]]:
+        live: list[list[Buffer]] = [[] for _ in self._steps]
+        for buffer, start in self.first.items():
+            for position in range(start, self.last[buffer] + 1):
+                live[position].append(buffer)
+        return live
+
+    def _recycle(self) -> int:
+        """Give each buffer the place of a dead one of its size, or else a new one."""
+        end, held = 0, defaultdict[int, list[tuple[int, int]]](list)
+        for buffer in sorted(self.first, key=self.first.__getitem__):
+            places = held[size := aligned(buffer.size, self._alignment)]
+            if places and places[0][0] < self.first[buffer]:
+                buffer.offset = heappop(places)[1]
+            else:
+                buffer.offset, end = end, end + size
+            heappush(places, (self.last[buffer], buffer.offset))
+        return end
+
+    @cached_property
     def needs(self) -> list[int]:
         """The bytes that each step would take if there were no gaps."""
+        changes = [0] * (len(self._steps) + 1)
+        for buffer, start in self.first.items():
+            changes[start] += buffer.size
+            changes[self.last[buffer] + 1] -= buffer.size
         return [
-            sum(buffer.size for buffer in live) - max((each.saving for each in reuses), default=0)
-            for live, reuses in zip(self.live, self._reuses, strict=True)
+            held - max((each.saving for each in reuses), default=0)
+            for held, reuses in zip(accumulate(changes[:-1]), self._reuses, strict=True)
         ]
 
     @property
