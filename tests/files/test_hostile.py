@@ -292,3 +292,9 @@ def test_many_tensors_that_live_at_once_are_not_compared_in_pairs(monkeypatch):
         expected += latest
     np.testing.assert_allclose(rushlight.load(b.program(x))(X[None])[0], expected + latest, 1e-4)
     assert crowds == [0]  # only `prepare`
+
+
+def test_a_name_that_each_instruction_would_copy():
+    b = Builder()
+    with pytest.raises(FormatError, match="a name of 100,006 characters"):
+        rushlight.load(b.program(b.call("a" * 100_000, b.input(1), b.tensor(1))))

@@ -8,6 +8,7 @@ from rushlight.formats import schema
 from rushlight.formats.metadata import Extent, InputInfo, MethodInfo, Range
 from rushlight.formats.span import Span
 
+_LONGEST_NAME = 1000
 NUMBERS = schema.Int, schema.Bool, schema.Double
 
 
@@ -45,6 +46,13 @@ class _Verifier:
             self.fail("has no chain of instructions")
         if min(plan.non_const_buffer_sizes[1:], default=0) < 0:
             self.fail("has an arena of negative size")
+        names = [
+            plan.name,
+            *(d.id for d in plan.delegates),
+            *(o.name + o.overload for o in plan.operators),
+        ]
+        if (length := max(map(len, names))) > _LONGEST_NAME:  # each use copies it
+            self.fail(f"has a name of {length:,} characters, and the most is {_LONGEST_NAME:,}")
         for device in plan.non_const_buffer_device or []:
             self.check_index(device.buffer_idx, len(plan.non_const_buffer_sizes), "arena")
         for index, value in enumerate(self.values):

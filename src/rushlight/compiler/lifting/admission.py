@@ -8,6 +8,7 @@ from rushlight.formats.pte import ProgramFile
 from rushlight.formats.xnnpack.payload import Payload
 from rushlight.limits import Limits
 
+_BYTES_PER_STEP = 4096
 _LISTS = (
     schema.IntList,
     schema.DoubleList,
@@ -52,5 +53,6 @@ def _lengths(file: ProgramFile, code: Instructions) -> Iterator[int]:
         if isinstance(call, schema.DelegateCall):
             delegate = plan.delegates[call.delegate_index]
             if delegate.id == xnnpack.BACKEND_ID:
-                graph = Payload(file, file.delegate_span(delegate), len(call.args)).graph
-                yield max(len(graph.nodes), len(graph.values))
+                payload = Payload(file, file.delegate_span(delegate), len(call.args))
+                graph, pages = payload.graph, payload.table_bytes // _BYTES_PER_STEP
+                yield max(len(graph.nodes), len(graph.values), pages)

@@ -116,11 +116,14 @@ def _require_countable(tensor: Tensor, counts: list[Index], target: Target) -> N
 
 
 def memory_needed(entries: list[Entry], weight_bytes: int, stored_bytes: int) -> int:
-    """Methods share one arena. Weights count only where they far outgrow what is stored."""
+    """Methods share one arena. Weights and payloads count where they far outgrow what is stored."""
     held = sum(state.size for entry in entries for state in entry.states)
     for signature in (entry.signature for entry in entries):
         ports = (*signature.inputs, *signature.outputs, *(p for _, p in signature.mutations))
         held += sum(map(_port_bytes, ports))
+    weight_bytes += sum(
+        size for _, size in {c.payload or (0, 0) for e in entries for c in e.callbacks}
+    )
     arena = max(entry.arena_bytes + entry.scratch_bytes for entry in entries)
     return held + arena + max(weight_bytes - _WEIGHTS_GROWTH * stored_bytes, 0)
 

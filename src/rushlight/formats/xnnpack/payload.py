@@ -46,6 +46,7 @@ class Payload:
             raise FormatError(
                 f"{self.name} is damaged or needs a newer Rushlight: it is marked {identifier!r}"
             )
+        self.table_bytes = tables.size
         self.graph = read_root(Graph, tables.of(file.data), self.name)
         self.values = by_key(((v.tensor.id_out, v) for v in self.graph.values), self.name)
         tensors = [value.tensor for value in self.graph.values]
