@@ -3,10 +3,15 @@
 import operator
 
 import torch
+import torch.ao.quantization.fx._decomposed  # defines `quantized_decomposed`
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.exir import graphs
+
+QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+DEQUANTIZE_CHANNELS = torch.ops.quantized_decomposed.dequantize_per_channel.default
 
 Constants = dict[Node, torch.Tensor]
 
@@ -20,9 +25,14 @@ def need(condition: object, reason: str) -> None:
         raise Declined(reason)
 
 
-def constants_of(program: ExportedProgram) -> Constants:
-    mutated, stored = graphs.mutated_names(program), graphs.stored_tensors(program)
-    return {node: tensor for node, (name, tensor) in stored.items() if name not in mutated}
+def fixed_nodes(program: ExportedProgram) -> set[Node]:
+    """Constants, and what is computed from them alone."""
+    fixed = set(graphs.constants_of(program))
+    for node in program.graph.nodes:
+        pure = node.op == "call_function" and not node.is_impure()
+        if pure and fixed.issuperset(node.all_input_nodes):
+            fixed.add(node)
+    return fixed
 
 
 def stages_of(order: list[Node], supported: set[Node]) -> dict[Node, int]:

@@ -17,7 +17,7 @@ from rushlight.errors import InputError
 from rushlight.exir import graphs, tracing
 from rushlight.formats import schema
 from rushlight.formats.pte import ProgramFile
-from rushlight.quantization import folding, lifting
+from rushlight.quantization import folding, mutations, unlifting
 from rushlight.quantization.calibration import StatefulRun, flat_inputs
 from rushlight.quantization.layers import WEIGHTED, weight_of
 from rushlight.runtime import load
@@ -101,8 +101,8 @@ def compare(
     plan = next(plan for plan in file.program.execution_plan if plan.name == method)
     instructions = Instructions(file, plan)
 
-    source = lifting.functional(_traced(model, samples[0]))
-    module = lifting.unlift(source)
+    source = mutations.functional(_traced(model, samples[0]))
+    module = unlifting.unlift(source)
     folding.fold(module, _folded_norms(module, instructions))
     probes = _paired(module, find_layers(instructions))
     external = ExternalData(program, file.data, file.name, data)

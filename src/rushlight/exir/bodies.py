@@ -36,9 +36,7 @@ def _passed_to(graph: Graph, constant: Node, callers: dict[Graph, Node]) -> Node
     operands = (*caller.args[-1], _passed_to(caller.graph, constant, callers))  # type: ignore[misc]
     caller.update_arg(len(caller.args) - 1, operands)
     for body in graphs.bodies_of(caller):
-        with body.graph.inserting_before(
-            next(n for n in body.graph.nodes if n.op != "placeholder")
-        ):
+        with body.graph.inserting_before(graphs.after_inputs(body.graph)):
             added = body.graph.placeholder(constant.name)
         added.target, added.meta["val"] = added.name, constant.meta["val"]
     return graphs.placeholders(graph)[-1]

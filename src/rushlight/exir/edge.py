@@ -13,7 +13,8 @@ from torch.fx import Node
 from rushlight.errors import UnsupportedError
 from rushlight.exir import assertions, bodies, graphs, shapes, tracing
 from rushlight.exir.config import EdgeCompileConfig
-from rushlight.exir.graphs import arguments_of, insert_call, value_of
+from rushlight.exir.graphs import arguments_of, insert_call, retarget, value_of
+from rushlight.exir.guards import assert_guards, guards_of
 
 aten = torch.ops.aten
 
@@ -47,14 +48,14 @@ def to_edge_program(
     program: ExportedProgram, preserved: Collection[OpOverload] = ()
 ) -> ExportedProgram:
     """A new program in the edge dialect. `program` is left as it was."""
-    guards = shapes.guards_of(program)
+    guards = guards_of(program)
     if bodies.tensor_attributes(program):  # PyTorch cannot decompose a body that holds a tensor.
         program = graphs.copy_program(program)
         bodies.lift_tensor_attributes(program)
         graphs.finish_editing(program)
     edge = tracing.decompose(program, preserved)
     assertions.restore_messages(edge, program.graph_module.meta.get(assertions.MESSAGES, {}))
-    shapes.assert_guards(edge, guards)
+    assert_guards(edge, guards)
     normalise(edge)
     return edge
 
@@ -111,17 +112,6 @@ def _calls(program: ExportedProgram, operator: OpOverload) -> list[Node]:
     return [node for node in graphs.all_nodes(program.graph) if node.target is operator]
 
 
-def _retarget(node: Node, operator: OpOverload, *args: Any, **kwargs: Any) -> None:
-    # fx indexes nodes by target, so assigning a new one would hide the node from `find_nodes`.
-    with node.graph.inserting_before(node):
-        replacement = node.graph.create_node(
-            "call_function", operator, args, kwargs, operator._opname
-        )
-    replacement.meta = node.meta
-    node.replace_all_uses_with(replacement)
-    node.graph.erase_node(node)
-
-
 def _remove_tracing_checks(program: ExportedProgram) -> None:
     for node in _operator_calls(program):
         if node.target in _TRACING_CHECKS:
@@ -161,7 +151,7 @@ def _replace_views_with_copies(program: ExportedProgram) -> None:
     for node in _operator_calls(program):
         view: Any = node.target
         if view.is_view and (copies := getattr(aten, f"{view._opname}_copy", None)):
-            _retarget(node, getattr(copies, view._overloadname), *node.args, **node.kwargs)
+            retarget(node, getattr(copies, view._overloadname), *node.args, **node.kwargs)
 
 
 def _drop_copies_into_state(program: ExportedProgram) -> None:
@@ -183,7 +173,7 @@ def _drop_copies_into_state(program: ExportedProgram) -> None:
 def _drop_strides_of_empty(program: ExportedProgram) -> None:
     for operator in (aten.empty_strided.default, aten.empty_permuted.default):
         for node in _calls(program, operator):
-            _retarget(node, aten.empty.memory_format, node.args[0], dtype=value_of(node).dtype)
+            retarget(node, aten.empty.memory_format, node.args[0], dtype=value_of(node).dtype)
 
 
 def _drop_shapeless_parts_of_cat(program: ExportedProgram) -> None:
@@ -203,7 +193,7 @@ def _lift_scalars(program: ExportedProgram) -> None:
             # 16-bit arithmetic takes its second operand at float32's precision.
             narrow = dtype.is_floating_point and dtype.itemsize < 4
             if narrow and position == 1 and node.target in _SCALAR_OVERLOADS:
-                _retarget(node, _SCALAR_OVERLOADS[node.target], *node.args, **node.kwargs)
+                retarget(node, _SCALAR_OVERLOADS[node.target], *node.args, **node.kwargs)
             elif isinstance(scalar, Node):
                 tensor = insert_call(node, aten.scalar_tensor.default, scalar, dtype=dtype)
                 node.update_arg(position, tensor)

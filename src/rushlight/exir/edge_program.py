@@ -18,8 +18,8 @@ from rushlight.exir.config import (
     Pass,
     config_or_default,
 )
-from rushlight.exir.emit.program import Programs, by_method
 from rushlight.exir.executorch_program import ExecutorchProgramManager, Methods
+from rushlight.exir.methods import Programs, by_method
 from rushlight.exir.passes import run_passes
 from rushlight.formats.checks import list_of
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._export.passes._node_metadata_hook import _EMPTY_NN_MODULE_STACK_KEY
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
@@ -29,6 +30,7 @@ from torch.utils import _pytree as pytree
 from rushlight.errors import ExportError, UnsupportedError
 
 STATE_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+QUANTIZED_LIBRARIES = ("quantized_decomposed", "torchao", "rushlight")
 _IS_STATE = "is_state"
 _ORIGIN_KEYS = ("nn_module_stack", "stack_trace", "debug_handle")
 _SYMBOLIC_ARGUMENTS = {
@@ -40,6 +42,10 @@ _SYMBOLIC_ARGUMENTS = {
 
 def placeholders(graph: Graph) -> list[Node]:
     return list(graph.find_nodes(op="placeholder"))
+
+
+def after_inputs(graph: Graph) -> Node:
+    return next(node for node in graph.nodes if node.op != "placeholder")
 
 
 def results(graph: Graph) -> list[Any]:
@@ -69,6 +75,18 @@ def mutated_names(program: ExportedProgram) -> set[str | None]:
     specs = program.graph_signature.output_specs
     shared = {spec.target for node, spec in inputs_of(program).items() if node.meta.get(_IS_STATE)}
     return shared | {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+
+
+def state_of(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
+    """The stored tensors that a method changes."""
+    mutated = mutated_names(program)
+    return {node: held for node, held in stored_tensors(program).items() if held[0] in mutated}
+
+
+def constants_of(program: ExportedProgram) -> dict[Node, torch.Tensor]:
+    """The stored tensors that no method changes."""
+    mutated, stored = mutated_names(program), stored_tensors(program)
+    return {node: tensor for node, (name, tensor) in stored.items() if name not in mutated}
 
 
 def mark_shared_state(program: ExportedProgram, methods: Iterable[ExportedProgram]) -> None:
@@ -170,6 +188,15 @@ def insert_call(before: Node, target: Callable[..., Any], *args: Any, **kwargs: 
     with fake_mode_of(before.graph):
         node.meta = origin(before) | {"val": target(*value_of(args), **value_of(kwargs))}
     return node
+
+
+def retarget(node: Node, target: OpOverload, /, *args: Any, **kwargs: Any) -> None:
+    """Replace a call. fx indexes nodes by target, so assigning one would mislead `find_nodes`."""
+    with node.graph.inserting_before(node):
+        replacement = node.graph.create_node("call_function", target, args, kwargs, target._opname)
+    replacement.meta = node.meta
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
 
 
 def add_constants(program: ExportedProgram, tensors: list[torch.Tensor]) -> list[Node]:

@@ -9,8 +9,9 @@ from rushlight.exir.backend import Partitioner
 from rushlight.exir.backend.lowered import named_data_of
 from rushlight.exir.config import EdgeCompileConfig, ExecutorchBackendConfig
 from rushlight.exir.edge_program import to_edge_transform_and_lower
-from rushlight.exir.emit.program import Emission, Programs
+from rushlight.exir.emit.program import Emission
 from rushlight.exir.executorch_program import ExecutorchProgramManager
+from rushlight.exir.methods import Programs
 
 
 def to_runnable(

@@ -1,4 +1,4 @@
-"""Dynamic sizes: their symbols, ranges and bounds, and what a model assumes about them."""
+"""Dynamic sizes: their symbols, ranges and bounds."""
 
 import math
 import operator
@@ -17,7 +17,7 @@ from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from rushlight.exir import graphs
 from rushlight.exir.graphs import value_of
-from rushlight.exir.size_graphs import SizeReader, dynamic_sizes, expression_of, linear
+from rushlight.exir.size_graphs import dynamic_sizes, expression_of, linear
 from rushlight.formats.metadata import Extent, InputInfo, Range
 
 aten = torch.ops.aten
@@ -102,7 +102,7 @@ class Sizes:
     def _declare_inputs(self, program: ExportedProgram) -> None:
         # Sizes that follow from other symbols come last, once those symbols have ranges.
         for name, _, axis, size in sorted(
-            _dynamic_inputs(program), key=lambda a: (not linear(expression_of(a[3])), a[2] is None)
+            dynamic_inputs(program), key=lambda a: (not linear(expression_of(a[3])), a[2] is None)
         ):
             self._declare(size, name, axis)
         for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):
@@ -205,45 +205,7 @@ def input_names(program: ExportedProgram) -> list[str]:
     ]
 
 
-def guards_of(program: ExportedProgram) -> list[sympy.Expr]:
-    """What tracing assumed about the inputs' sizes, as when the model branches on one."""
-    mode = graphs.fake_mode_of(program.graph)
-    if mode.shape_env is None:
-        return []
-    if program._guards_code and not mode.shape_env.guards:
-        # A .pt2 keeps its guards only as code. Running that on symbolic inputs restores them.
-        with mode:
-            check = getattr(program.module(), "_guards_fn", lambda *inputs: None)
-            check(*[node.meta["val"] for node in graphs.user_inputs(program)])
-    return [guard.expr for guard in mode.shape_env.guards]
-
-
-def assert_guards(program: ExportedProgram, guards: list[sympy.Expr]) -> None:
-    """Turn guards into assertions, so that a size the trace is wrong for is an error."""
-    shape_env = graphs.fake_mode_of(program.graph).shape_env
-    if shape_env is None or program.graph_module.meta.get("guards_asserted"):
-        return
-    program.graph_module.meta["guards_asserted"] = True
-    start = next(node for node in program.graph.nodes if node.op != "placeholder")
-    reader, labels, composite = SizeReader(start), dict[sympy.Symbol, Any](), []
-    for name, node, axis, size in _dynamic_inputs(program):
-        symbol = reader.read(node, axis, expression_of(size))
-        _, scale, offset = linear(expression_of(size)) or (symbol, 1, 0)
-        label = sympy.Symbol(name if axis is None else f"{name}.shape[{axis}]")
-        labels.setdefault(symbol, (label - offset) / scale)
-        if symbol.is_Dummy:
-            composite.append(sympy.Eq(symbol, expression_of(size)))
-    for guard in dict.fromkeys([*map(shape_env.replace, guards), *composite]):
-        if guard.free_symbols <= set(reader.known) and (
-            guard in composite or shape_env._maybe_evaluate_static(guard, axioms=()) is None
-        ):
-            message = f"The model was exported for sizes where {guard.xreplace(labels)}"
-            arguments = reader.compute(guard), message
-            with program.graph.inserting_before(start):
-                program.graph.call_function(aten._assert_scalar.default, arguments)
-
-
-def _dynamic_inputs(
+def dynamic_inputs(
     program: ExportedProgram,
 ) -> Iterator[tuple[str, Node, int | None, torch.SymInt]]:
     for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):

@@ -1,31 +1,23 @@
-"""The two traces of an export: capturing the module, and decomposing it to Core ATen."""
+"""PyTorch's traces: capturing a module, decomposing it to Core ATen, and differentiating it."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._ops import OpOverload
-from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import assertions, recurrent
+from rushlight.exir.corrections import corrected_shapes, retracing
 from rushlight.exir.decompositions import decomposition_table
-from rushlight.exir.graphs import arguments_of, fake_mode_of, place
-from rushlight.exir.size_memo import remembering_size_arithmetic
-
-aten = torch.ops.aten
-
-_REFINE_RANGES = ShapeEnv._refine_ranges
+from rushlight.exir.graphs import arguments_of, place
+from rushlight.exir.methods import by_method
 
 
 @contextmanager
@@ -46,8 +38,6 @@ def methods_of(
     progress: Callable[[str], None] = lambda stage: None,
 ) -> dict[str, ExportedProgram]:
     """What `rushlight.export` takes, as programs by method name."""
-    from rushlight.exir.emit.program import by_method  # which imports this module
-
     if isinstance(model, torch.nn.Module):
         if args is None and kwargs is None:
             raise ExportError("A module needs example inputs: rushlight.export(model, (x,)).")
@@ -78,7 +68,7 @@ def capture(
         )
     with failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"):
         args, kwargs = _unshared((tuple(args), kwargs and _in_declared_order(module, kwargs)))
-        with _corrected_shapes(), assertions.recording_messages() as messages:
+        with corrected_shapes(), assertions.recording_messages() as messages:
             program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[assertions.MESSAGES] = messages
     return program
@@ -110,8 +100,8 @@ def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> Ex
         table.pop(operator, None)
     with (
         failures_as_export_errors("PyTorch could not decompose the program"),
-        _retracing(program),
-        _corrected_shapes(preserved),
+        retracing(program),
+        corrected_shapes(preserved),
     ):
         return program.run_decompositions(table)
 
@@ -119,65 +109,13 @@ def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> Ex
 def functionalise(program: ExportedProgram) -> ExportedProgram:
     """Remove changes in place, and decompose nothing."""
     heading = "PyTorch could not trace the program"
-    with failures_as_export_errors(heading), _retracing(program), _corrected_shapes():
+    with failures_as_export_errors(heading), retracing(program), corrected_shapes():
         return program.run_decompositions({})
 
 
 def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
-    with failures_as_export_errors("PyTorch could not trace the gradients"), _retracing(program):
+    with failures_as_export_errors("PyTorch could not trace the gradients"), retracing(program):
         return _export_forward_backward(program)
-
-
-@contextmanager
-def _corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
-    """Where PyTorch's rules for shapes would fix a length, or set a bound that is too low."""
-    operator, rules = aten.masked_select.default, fake_impls.op_implementations_dict
-    rule = rules[operator]
-
-    def broadcast_first(mode: Any, _: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
-        with mode:
-            x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
-        return rule(mode, operator, x, mask)
-
-    rules[operator] = broadcast_first
-    try:
-        refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
-        with refining, remembering_size_arithmetic(), recurrent.traced_as_scans(but=preserved):
-            yield
-    finally:
-        rules[operator] = rule
-
-
-def _refine_from_true_minima(shapes: ShapeEnv, relation: Any) -> None:
-    """Tracing takes every dynamic axis to be 2 or more, so from `start + length <= 8` it would
-    assert that `start <= 6`, and refuse a last step of one."""
-    symbols, ranges = relation.free_symbols, shapes.var_to_range
-    axes = [s for s in symbols if not shapes.is_unbacked_symint(s) and s in ranges]
-    assumed = {s: ranges[s] for s in axes if ranges[s].lower == 2 and len(axes) < len(symbols)}
-    ranges.update({s: ValueRanges(0, known.upper) for s, known in assumed.items()})
-    try:
-        _REFINE_RANGES(shapes, relation)
-    finally:
-        ranges.update({s: ranges[s] & known for s, known in assumed.items()})
-
-
-@contextmanager
-def _retracing(program: ExportedProgram) -> Iterator[None]:
-    # `torch.export.load` records the ranges of derived sizes too, on which a new trace fails.
-    shapes = fake_mode_of(program.graph).shape_env
-    ranges = shapes.var_to_range if shapes else {}
-    derived = {size: ranges.pop(size) for size in list(ranges) if not size.is_symbol}
-    try:
-        # This pass drops a copy into a buffer even if it casts or broadcasts, changing answers.
-        keep_copies = mock.patch(
-            "torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given
-        )
-        with keep_copies, warnings.catch_warnings():
-            # PyTorch warns about its own use of a deprecated class, which users cannot act on.
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-            yield
-    finally:
-        ranges.update(derived)
 
 
 def refuse_training_mode(program: ExportedProgram) -> None:

@@ -15,7 +15,6 @@ from torch.utils import _pytree as pytree
 from rushlight.errors import ExportError, InputError
 from rushlight.exir import graphs, tracing
 from rushlight.exir.shapes import input_names
-from rushlight.quantization.lifting import state_of
 
 _ADVICE = "Give calibration a list of typical inputs, such as [(x1,), (x2,)]."
 
@@ -25,7 +24,7 @@ class StatefulRun:
 
     def __init__(self, program: ExportedProgram, module: Callable[..., Any]) -> None:
         self._module, self._specs = module, program.graph_signature.output_specs
-        self._state = dict(state_of(program).values())
+        self._state = dict(graphs.state_of(program).values())
 
     def __call__(self, inputs: list[Any]) -> Any:
         with torch.no_grad():

@@ -15,7 +15,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs, tracing
-from rushlight.quantization import folding, lifting, observers
+from rushlight.quantization import folding, mutations, observers, unlifting
 from rushlight.quantization.calibration import calibrate
 from rushlight.quantization.layers import is_within, modules_around
 from rushlight.quantization.quantizers import (
@@ -40,10 +40,13 @@ def quantize(
 ) -> tuple[Methods, Report]:
     """Quantized copies of programs by method name, and a report of what stayed in float."""
     kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    if isinstance(scheme, LayerQuantizer):
+        scheme = copy.copy(scheme)
+        kept = scheme.keep_float = [*scheme.keep_float, *kept]
     quantizer = _quantizer(scheme, kept, for_delegate)
     _require_modules(methods, kept)
     samples = _by_method(calibration, methods)
-    methods = {name: lifting.functional(program) for name, program in methods.items()}
+    methods = {name: mutations.functional(program) for name, program in methods.items()}
     modules, report = {}, Report()
     chosen: observers.Chosen = {}
     for name, program in methods.items():
@@ -51,7 +54,7 @@ def quantize(
         label = f" for {name}" if len(methods) > 1 else ""
         progress(f"Quantizing{label}")
         with _quantizing():
-            module = lifting.unlift(program)
+            module = unlifting.unlift(program)
             folding.fold(module, folding.batch_norms(module))
             report.note_objections(module, quantizer, kept)
             module = modules[name] = prepare_pt2e(module, quantizer)
@@ -69,7 +72,7 @@ def quantize(
         with _quantizing():
             module = convert_pt2e(module)
             report.note_results(module)
-            methods[name] = lifting.relift(methods[name], module)
+            methods[name] = unlifting.relift(methods[name], module)
     return methods, report
 
 
@@ -88,9 +91,6 @@ def _quantizer(scheme: Any, kept: list[str], for_delegate: bool) -> Quantizer:
     }
     if isinstance(scheme, str) and scheme in named:
         return named[scheme]
-    if isinstance(scheme, LayerQuantizer):
-        scheme = copy.copy(scheme)
-        kept[:] = scheme.keep_float = [*scheme.keep_float, *kept]
     if not isinstance(scheme, Quantizer):
         raise ExportError(
             f"quantize must be one of {list(named)} or an instance of torchao's PT2E Quantizer, "
@@ -141,7 +141,7 @@ def _observe_weights(module: GraphModule) -> bool:
             continue
         if (source := node.all_input_nodes[0]).op == "get_attr":
             with torch.no_grad():
-                observer(lifting.tensor_of(module, source))
+                observer(unlifting.tensor_of(module, source))
         elif not getattr(observer, "is_dynamic", False):
             waiting = True
     return waiting

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
 from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIGHTED, weight_of
-from rushlight.quantization.lifting import add_tensor, is_conversion, tensor_of
+from rushlight.quantization.unlifting import add_tensor, is_conversion, tensor_of
 
 aten = torch.ops.aten
 _PRODUCTS: dict[Any, tuple[int, int]] = {
@@ -81,11 +81,7 @@ def _as_linear(module: GraphModule, node: Node, constant: set[Node]) -> None:
     if bias is not None and graphs.value_of(bias).shape != graphs.value_of(weight).shape[1:]:
         return
     rows = _stored(module, node, _value(module, weight).T)  # type: ignore[arg-type]
-    with module.graph.inserting_before(node):
-        layer = module.graph.call_function(LINEAR, (x, rows, bias))
-    layer.meta = node.meta
-    node.replace_all_uses_with(layer)
-    module.graph.erase_node(node)
+    graphs.retarget(node, LINEAR, x, rows, bias)
 
 
 def _fold_batch_norm(module: GraphModule, norm: Node) -> None:

@@ -15,7 +15,7 @@ from torchao.quantization.pt2e.observer import MinMaxObserver, ObserverBase
 from rushlight.quantization.feedback import Feedback
 from rushlight.quantization.int4 import quantize_int4
 from rushlight.quantization.int8 import quantize_int8
-from rushlight.quantization.lifting import add_tensor, tensor_of
+from rushlight.quantization.unlifting import add_tensor, tensor_of
 
 decomposed = torch.ops.quantized_decomposed
 

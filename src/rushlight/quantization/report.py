@@ -9,10 +9,10 @@ from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
 from rushlight.quantization.layers import OTHER_WEIGHTED, PRODUCTS, WEIGHTED, is_within, weight_of
-from rushlight.quantization.lifting import is_conversion
 from rushlight.quantization.quantizers import KEPT, Int4Quantizer, LayerQuantizer
+from rushlight.quantization.unlifting import is_conversion
 
-_REASON = "rushlight_objection"
+_NOTES = "rushlight_notes"
 _SHOWN = 4
 
 
@@ -28,14 +28,18 @@ class Report:
     def note_objections(self, module: GraphModule, quantizer: Any, kept: Collection[str]) -> None:
         for node in graphs.all_nodes(module.graph):
             if node.target in WEIGHTED or node.target in OTHER_WEIGHTED or _has_weight(node):
-                node.meta[_REASON] = _objection(node, module, quantizer, kept)
+                node.meta[_NOTES] = (
+                    _objection(node, module, quantizer, kept),
+                    _remark(node, quantizer),
+                )
 
     def note_results(self, module: GraphModule) -> None:
         for node in graphs.all_nodes(module.graph):
-            if _REASON in node.meta and not is_conversion(node) and node.op == "call_function":
-                name, reason = graphs.module_path(node) or node.name, node.meta.pop(_REASON)
+            if _NOTES in node.meta and not is_conversion(node) and node.op == "call_function":
+                name = graphs.module_path(node) or node.name
+                reason, remark = node.meta.pop(_NOTES)
                 if node.target in WEIGHTED and is_conversion(weight := weight_of(node)):
-                    self.quantized[name] = _weight_type(weight) + reason * reason.startswith(",")
+                    self.quantized[name] = _weight_type(weight) + remark
                 else:
                     self.in_float[name] = reason
 
@@ -76,10 +80,16 @@ def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection
         return f"{type(quantizer).__name__} left it so"
     if node.target not in WEIGHTED:
         return f"{str(node.target).split('.')[1]} has no quantized form"
-    narrow = isinstance(quantizer, Int4Quantizer)
-    uneven = f", as groups of {quantizer.group} do not divide its rows" if narrow else ""
-    fits = narrow and graphs.value_of(weight_of(node)).shape[-1] % quantizer.group == 0
-    return quantizer.objection(node) or ("" if fits else uneven)
+    return quantizer.objection(node) or ""
+
+
+def _remark(node: Node, quantizer: Any) -> str:
+    """Why a layer would be int8 where int4 was asked for."""
+    if not isinstance(quantizer, Int4Quantizer) or node.target not in WEIGHTED:
+        return ""
+    width = graphs.value_of(weight_of(node)).shape[-1]
+    uneven = isinstance(width, int) and width % quantizer.group
+    return f", as groups of {quantizer.group} do not divide its rows" if uneven else ""
 
 
 def _weight_type(weight: Node) -> str:

@@ -15,8 +15,8 @@ from rushlight.exir import graphs, tracing
 from rushlight.quantization.calibration import checked_samples
 from rushlight.quantization.feedback import Moments
 from rushlight.quantization.layers import EMBEDDING, LINEAR, weight_of
-from rushlight.quantization.lifting import state_of, tensor_of
 from rushlight.quantization.observers import Int4WeightObserver, observer_at
+from rushlight.quantization.unlifting import tensor_of
 
 _MOST_SAMPLES, _MOST_ROWS = 1024, 1 << 15
 
@@ -35,7 +35,7 @@ def round_with_feedback(
     stops = [node for node in module.graph.nodes if any(node in inputs for inputs in groups)]
     if not stops:
         return
-    walk, state = _Walk(module, stops), [tensor for _, tensor in state_of(program).values()]
+    walk, state = _Walk(module, stops), [tensor for _, tensor in graphs.state_of(program).values()]
     runs: dict[str, Values] = {}
     rows = 0
     for what, given in checked_samples(program, samples, progress, label):

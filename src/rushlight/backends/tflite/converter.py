@@ -9,7 +9,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from rushlight.backends.layout import CHANNELS_LAST, row_major
-from rushlight.backends.partitioning import Constants, Declined, constants_of
+from rushlight.backends.partitioning import Constants, Declined
 from rushlight.backends.tflite.file import write_model
 from rushlight.backends.tflite.graph import Graph
 from rushlight.backends.tflite.walk import Walk
@@ -56,7 +56,9 @@ class EdgeProgramToIRConverter:
             raise UnsupportedError(f"TFLite graphs give only tensors, not {others}.")
         calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]
         inputs = graphs.user_inputs(edge_program)
-        return self.convert_region(Region(inputs, calls, outputs, constants_of(edge_program)))
+        return self.convert_region(
+            Region(inputs, calls, outputs, graphs.constants_of(edge_program))
+        )
 
     def convert_region(self, region: Region) -> Conversion:
         """Each picture enters in the layout that leaves the whole graph the fewest transposes."""

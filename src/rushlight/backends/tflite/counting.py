@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from rushlight.backends.partitioning import constants_of
+from rushlight.backends.partitioning import fixed_nodes
 from rushlight.exir import graphs
 from rushlight.exir.backend import executorch_call_delegate
 from rushlight.formats.delegation import Partition
@@ -19,16 +19,6 @@ from rushlight.formats.delegation import Partition
 aten = torch.ops.aten
 # The argument whose last axis is summed over.
 _PRODUCTS = {aten.linear.default: 0, aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}
-
-
-def fixed_nodes(program: ExportedProgram) -> set[Node]:
-    """Constants, and what is computed from them alone."""
-    fixed = set(constants_of(program))
-    for node in program.graph.nodes:
-        pure = node.op == "call_function" and not node.is_impure()
-        if pure and fixed.issuperset(node.all_input_nodes):
-            fixed.add(node)
-    return fixed
 
 
 def model_operators(program: ExportedProgram) -> list[Node]:

@@ -12,7 +12,13 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import constants_of, stages_of
+from rushlight.backends.partitioning import (
+    DEQUANTIZE,
+    DEQUANTIZE_CHANNELS,
+    QUANTIZE,
+    fixed_nodes,
+    stages_of,
+)
 from rushlight.backends.tflite import counting
 from rushlight.backends.tflite.converter import (
     EdgeProgramToIRConverter,
@@ -21,7 +27,7 @@ from rushlight.backends.tflite.converter import (
 )
 from rushlight.backends.tflite.graph import Operator
 from rushlight.backends.tflite.rules import RULES, WHOLE
-from rushlight.backends.tflite.walk import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, Walk
+from rushlight.backends.tflite.walk import Walk
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs
 from rushlight.exir.backend import (
@@ -100,10 +106,10 @@ class NpuPartitioner(Partitioner):
 
     def _objections(self, program: ExportedProgram) -> Reasons:
         calls = [node for node in program.graph.nodes if node.op == "call_function"]
-        return Walk(constants_of(program), self.check).write_all(calls)
+        return Walk(graphs.constants_of(program), self.check).write_all(calls)
 
     def _rejected(self, program: ExportedProgram, nodes: list[Node]) -> list[tuple[Node, str]]:
-        constants, inside = constants_of(program), set(nodes)
+        constants, inside = graphs.constants_of(program), set(nodes)
         sources = {source: None for node in nodes for source in node.all_input_nodes}
         inputs = [node for node in sources if node not in inside and node not in constants]
         outputs = [node for node in nodes if not inside.issuperset(node.users)]
@@ -127,7 +133,7 @@ class NpuPartitioner(Partitioner):
 
 def _groups(program: ExportedProgram, reasons: Reasons) -> list[list[Node]]:
     """The nodes of each partition. All other calls are added to `reasons`."""
-    order, fixed = list(program.graph.nodes), counting.fixed_nodes(program)
+    order, fixed = list(program.graph.nodes), fixed_nodes(program)
     islands = _islands(order, fixed)
     while True:
         for island in islands:

@@ -11,12 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed operators
 from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
 from rushlight.backends.layout import Order, row_major
-from rushlight.backends.partitioning import Constants, Declined, need
+from rushlight.backends.partitioning import (
+    DEQUANTIZE,
+    DEQUANTIZE_CHANNELS,
+    QUANTIZE,
+    Constants,
+    Declined,
+    need,
+)
 from rushlight.backends.tflite.builder import Builder
 from rushlight.backends.tflite.graph import (
     GREATEST,
@@ -30,10 +36,6 @@ from rushlight.backends.tflite.operand import Operand, Reshaped
 from rushlight.backends.tflite.rules import RULES
 from rushlight.exir import graphs
 
-_quantized = torch.ops.quantized_decomposed
-QUANTIZE = _quantized.quantize_per_tensor.default
-DEQUANTIZE = _quantized.dequantize_per_tensor.default
-DEQUANTIZE_CHANNELS = _quantized.dequantize_per_channel.default
 MOST_DIMENSIONS = 5
 
 

@@ -10,11 +10,9 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from rushlight.backends.partitioning import Constants, Declined, constants_of, need
+from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, Constants, Declined, need
 from rushlight.backends.xnnpack.builder import Builder, Operand, constant, operand
 from rushlight.backends.xnnpack.conversions import (
-    DEQUANTIZE,
-    QUANTIZE,
     dequantizes,
     dynamic_chain,
     quantized_constant,
@@ -156,7 +154,7 @@ class XnnpackBackend(BackendDetails):
     def preprocess(
         edge_program: ExportedProgram, compile_specs: list[CompileSpec]
     ) -> PreprocessResult:
-        constants = constants_of(edge_program)
+        constants = graphs.constants_of(edge_program)
         fusions, _ = fusions_of(edge_program.graph, constants)
         inputs, results = graphs.user_inputs(edge_program), graphs.results(edge_program.graph)
         calls = [node for node in edge_program.graph.nodes if node.op == "call_function"]

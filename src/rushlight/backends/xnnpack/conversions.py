@@ -4,17 +4,14 @@ import operator
 from typing import Any
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines `quantized_decomposed`
 from torch.fx import Node
 
-from rushlight.backends.partitioning import need
+from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, need
 from rushlight.backends.xnnpack.builder import Operand, constant
 from rushlight.backends.xnnpack.quantization import Blocks, unpacked
 from rushlight.exir import graphs
 from rushlight.formats.xnnpack.graph import PerTensor
 
-QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
 INT4 = "rushlight::dequantize_int4"
 _CHOOSERS = {
     "quantized_decomposed::choose_qparams.tensor",
@@ -30,8 +27,7 @@ def name_of(node: Node) -> str:
 
 def dequantizes(node: Node) -> bool:
     library, _, name = name_of(node).partition("::")
-    known = library in ("quantized_decomposed", "torchao", "rushlight")
-    return known and name.startswith("dequantize_")
+    return library in graphs.QUANTIZED_LIBRARIES and name.startswith("dequantize_")
 
 
 def affine_operators() -> list[torch._ops.OpOverload]:

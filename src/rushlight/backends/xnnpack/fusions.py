@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from rushlight.backends.partitioning import need
+from rushlight.backends.partitioning import QUANTIZE, need
 from rushlight.backends.xnnpack.builder import Builder, Value
-from rushlight.backends.xnnpack.conversions import QUANTIZE, dequantizes, dynamic_chain, stored_as
+from rushlight.backends.xnnpack.conversions import dequantizes, dynamic_chain, stored_as
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.formats.xnnpack import nodes
 from rushlight.formats.xnnpack.graph import PerTensor

@@ -9,15 +9,9 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import Constants, constants_of, stages_of
+from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, Constants, fixed_nodes, stages_of
 from rushlight.backends.xnnpack.backend import fusions_of, objection
-from rushlight.backends.xnnpack.conversions import (
-    DEQUANTIZE,
-    INT4,
-    QUANTIZE,
-    affine_operators,
-    name_of,
-)
+from rushlight.backends.xnnpack.conversions import INT4, affine_operators, name_of
 from rushlight.backends.xnnpack.fusions import Fusion
 from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
@@ -69,13 +63,13 @@ class XnnpackPartitioner(Partitioner):
     def ops_to_not_decompose(
         self, ep: ExportedProgram
     ) -> tuple[list[OpOverload], Callable[[Node], bool]]:
-        constants = constants_of(ep)
+        constants = graphs.constants_of(ep)
         whole = [each for each in self._operators if RULES[each].whole]
         affine = affine_operators()
         return whole + affine, lambda node: node.target in affine or not objection(node, constants)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        constants, order = constants_of(exported_program), list(exported_program.graph.nodes)
+        constants, order = graphs.constants_of(exported_program), list(exported_program.graph.nodes)
         found, reasons = fusions_of(exported_program.graph, constants)
         fusions = {node: fusion for node, fusion in found.items() if self._wants(fusion)}
         graphs.refuse_nodes(
@@ -87,10 +81,8 @@ class XnnpackPartitioner(Partitioner):
                 if name_of(node) == INT4 and node not in fusions
             ),
         )
-        supported, fixed = set[Node](), set(constants)
+        supported, fixed = set[Node](), fixed_nodes(exported_program)
         for node in (node for node in order if node.op == "call_function"):
-            if fixed.issuperset(node.all_input_nodes):
-                fixed.add(node)
             if node in fusions:
                 supported.add(node)
             elif node.target is operator.getitem:

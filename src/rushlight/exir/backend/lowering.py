@@ -89,7 +89,7 @@ def tag_supported_nodes(
 
 def tag_constant_data(edge_program: ExportedProgram) -> None:
     """Give each constant the tag of a user, so that it moves into the partitions that read it."""
-    for node in _constants(edge_program):
+    for node in graphs.constants_of(edge_program):
         if tags := [user.meta[TAG] for user in node.users if user.meta.get(TAG)]:
             node.meta[TAG] = tags[0]
 
@@ -145,11 +145,6 @@ def _run_partitioner(
     return tagged, result.partition_tags
 
 
-def _constants(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
-    mutated = graphs.mutated_names(program)
-    return {n: held for n, held in graphs.stored_tensors(program).items() if held[0] not in mutated}
-
-
 def _cut(program: ExportedProgram, tags: dict[str, DelegationSpec]) -> list[_Partition]:
     groups: dict[str, list[Node]] = defaultdict(list)
     tagged = {node: node.meta.pop(TAG, None) for node in program.graph.nodes}
@@ -167,7 +162,9 @@ def _cut(program: ExportedProgram, tags: dict[str, DelegationSpec]) -> list[_Par
             groups[tag].append(node)
 
     specs = graphs.inputs_of(program)
-    owned = {n: (specs[n], tensor) for n, (_, tensor) in _constants(program).items() if tagged[n]}
+    owned = {
+        n: (specs[n], tensor) for n, tensor in graphs.constants_of(program).items() if tagged[n]
+    }
     partitions = []
     for tag, nodes in groups.items():
         submodule, call = extract(program.graph_module, list(dict.fromkeys(nodes)), f"fused_{tag}")

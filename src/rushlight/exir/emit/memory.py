@@ -3,6 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from rushlight.formats.container import round_up
+
 
 @dataclass(eq=False)
 class Block:
@@ -12,10 +14,6 @@ class Block:
     first: int
     last: int
     offset: int = 0
-
-
-def align(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
 
 
 def place_blocks(blocks: list[Block], alignment: int) -> int:
@@ -28,9 +26,9 @@ def place_blocks(blocks: list[Block], alignment: int) -> int:
     arena = _Arena()
     for time in sorted(born.keys() | dead.keys()):
         for block in sorted(born[time], key=lambda block: -block.size):
-            block.offset = arena.take(align(block.size, alignment))
+            block.offset = arena.take(round_up(block.size, alignment))
         for block in dead[time]:
-            arena.release(block.offset, block.offset + align(block.size, alignment))
+            arena.release(block.offset, block.offset + round_up(block.size, alignment))
     return arena.size
 
 

@@ -4,11 +4,12 @@ import functools
 
 from torch._ops import OpOverload
 
+from rushlight.exir.graphs import QUANTIZED_LIBRARIES
+
 # An out variant takes these from its output.
 _TENSOR_OPTIONS = {"dtype", "layout", "device", "pin_memory"}
-# Files name these libraries' out variants, which PyTorch does not know. Declaring them to it would
+# Files name out variants of quantized operators, which PyTorch does not know. Declaring them would
 # clash with ExecuTorch's kernels in the same process.
-_QUANTIZED = {"quantized_decomposed", "torchao", "rushlight"}
 _QUANTIZED_OVERLOADS = {"": "out", "tensor": "Tensor_out", "dtype": "dtype_out"}
 # For the same reason, these stand in for operators that only ExecuTorch declares.
 _STAND_INS = {"rushlight::embedding_4bit": "quantized_decomposed::embedding_4bit"}
@@ -20,7 +21,8 @@ def name_in_file(operator: OpOverload) -> str:
 
 def out_overload(operator: OpOverload) -> str:
     name = operator._schema.overload_name
-    return _QUANTIZED_OVERLOADS.get(name, name) if operator.namespace in _QUANTIZED else name
+    quantized = operator.namespace in QUANTIZED_LIBRARIES
+    return _QUANTIZED_OVERLOADS.get(name, name) if quantized else name
 
 
 @functools.cache

@@ -16,21 +16,9 @@ from rushlight.exir.emit.output import EmitterOutput
 from rushlight.exir.emit.plan import PlanBuilder
 from rushlight.exir.emit.storage import Storage, trained_names
 from rushlight.exir.emit.trees import dump_tree
+from rushlight.exir.methods import Programs, by_method
 from rushlight.formats import schema
 from rushlight.formats.metadata import Metadata
-
-Programs = ExportedProgram | dict[str, ExportedProgram]
-
-
-def by_method(programs: Programs) -> dict[str, ExportedProgram]:
-    methods = programs if isinstance(programs, dict) else {"forward": programs}
-    for name, program in methods.items():
-        if not isinstance(name, str) or not isinstance(program, ExportedProgram):
-            raise ExportError(
-                f"Method {name!r} must have a string for its name and be the result of "
-                f"torch.export.export, but is a {type(program).__name__}."
-            )
-    return dict(methods)
 
 
 def emit_program(

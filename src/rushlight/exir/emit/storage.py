@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs
-from rushlight.exir.emit.memory import align
 from rushlight.exir.state import is_blank
+from rushlight.formats.container import round_up
 from rushlight.formats.named_data import BufferPool
 from rushlight.formats.scalar_types import ScalarType, dtype_named, scalar_type
 
@@ -60,7 +60,7 @@ class Storage:
         for item in dict.fromkeys(self.stored.values()):
             if item.mutable:
                 item.offset = self.state_size
-                self.state_size += align(item.tensor.nbytes, alignment)
+                self.state_size += round_up(item.tensor.nbytes, alignment)
 
     def data_index(self, item: Stored) -> int:
         """The item's index among the constants or initial states, where it goes on first use."""

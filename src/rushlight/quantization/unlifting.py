@@ -8,14 +8,11 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
-from rushlight.exir import graphs, tracing
-
-QUANTIZED_LIBRARIES = ("quantized_decomposed", "torchao", "rushlight")
+from rushlight.exir import graphs
 
 
 def tensor_of(module: GraphModule, node: Node) -> torch.Tensor:
@@ -32,58 +29,12 @@ def add_tensor(module: GraphModule, name: str, tensor: torch.Tensor) -> Node:
     return node
 
 
-def functional(program: ExportedProgram) -> ExportedProgram:
-    """A copy in which nothing changes in place, since quantizing an operand copies it."""
-    edited = graphs.copy_program(program)
-    changing = [node for node in edited.graph.nodes if _mutates(node)]
-    if not all(_pure_form(node) and _is_private(node.args[0]) for node in changing):
-        return tracing.functionalise(program)
-    for node in changing:
-        with edited.graph.inserting_before(node):
-            pure = edited.graph.call_function(_pure_form(node), node.args, node.kwargs)
-        pure.meta = node.meta
-        node.replace_all_uses_with(pure)
-        edited.graph.erase_node(node)
-    graphs.finish_editing(edited)
-    return edited
-
-
-def _mutates(node: Node) -> bool:
-    if isinstance(node.target, OpOverload):
-        return node.target._schema.is_mutable
-    return any(_mutates(each) for body in graphs.bodies_of(node) for each in body.graph.nodes)
-
-
-def _pure_form(node: Node) -> Any:
-    target = node.target
-    if not isinstance(target, OpOverload) or target.namespace != "aten":
-        return None
-    dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
-    if len(dtypes) > 1 or not target._opname.endswith("_"):  # The pure form would promote.
-        return None
-    return getattr(getattr(torch.ops.aten, target._opname[:-1], None), target._overloadname, None)
-
-
-def _is_private(node: Any) -> bool:
-    """Whether only one call can see the node's memory."""
-    if not isinstance(node, Node) or not isinstance(node.target, OpOverload):
-        return False
-    # Dropout hands back its own input in evaluation mode.
-    aliases = node.target._schema.returns[0].alias_info or "dropout" in node.target._opname
-    return len(node.users) == 1 and (not aliases or _is_private(node.args[0]))
-
-
-def state_of(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
-    mutated = graphs.mutated_names(program)
-    return {n: held for n, held in graphs.stored_tensors(program).items() if held[0] in mutated}
-
-
 def unlift(program: ExportedProgram) -> GraphModule:
     """A module that holds the constants. It takes the state and the user's inputs, flat."""
     module = graphs.copy_graph_module(program.graph_module)
-    stored, state = graphs.stored_tensors(program), state_of(program)
+    stored, state = graphs.stored_tensors(program), graphs.state_of(program)
     inputs = graphs.placeholders(module.graph)
-    first_call = next(node for node in module.graph.nodes if node.op != "placeholder")
+    first_call = graphs.after_inputs(module.graph)
     tied: dict[Any, Node] = {}
     for original, node in zip(graphs.placeholders(program.graph), inputs, strict=True):
         if original not in stored or original in state:
@@ -107,7 +58,7 @@ def unlift(program: ExportedProgram) -> GraphModule:
 def relift(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
     """The program that `unlift` was given, around the edited module."""
     graph, mode = module.graph, graphs.fake_mode_of(program.graph)
-    stored, state = graphs.stored_tensors(program), state_of(program)
+    stored, state = graphs.stored_tensors(program), graphs.state_of(program)
     specs = graphs.inputs_of(program)
     kept = [node for node in specs if node not in stored or node in state]
     inputs = dict(zip(graphs.placeholders(graph), (specs[node] for node in kept), strict=True))
@@ -153,7 +104,7 @@ def relift(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
 
 
 def is_conversion(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) in QUANTIZED_LIBRARIES
+    return getattr(node.target, "namespace", None) in graphs.QUANTIZED_LIBRARIES
 
 
 def _describe_new_nodes(module: GraphModule, mode: Any) -> None:

@@ -1,0 +1,74 @@
+"""Changes to PyTorch's own rules, which hold only while it traces."""
+
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses import fake_impls
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from rushlight.exir import recurrent
+from rushlight.exir.graphs import fake_mode_of
+from rushlight.exir.size_memo import remembering_size_arithmetic
+
+aten = torch.ops.aten
+
+_REFINE_RANGES = ShapeEnv._refine_ranges
+
+
+@contextmanager
+def corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
+    """Where PyTorch's rules for shapes would fix a length, or set a bound that is too low."""
+    operator, rules = aten.masked_select.default, fake_impls.op_implementations_dict
+    rule = rules[operator]
+
+    def broadcast_first(mode: Any, _: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+        with mode:
+            x = x.expand(torch.broadcast_shapes(x.shape, mask.shape))
+        return rule(mode, operator, x, mask)
+
+    rules[operator] = broadcast_first
+    try:
+        refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
+        with refining, remembering_size_arithmetic(), recurrent.traced_as_scans(but=preserved):
+            yield
+    finally:
+        rules[operator] = rule
+
+
+def _refine_from_true_minima(shapes: ShapeEnv, relation: Any) -> None:
+    """Tracing takes every dynamic axis to be 2 or more, so from `start + length <= 8` it would
+    assert that `start <= 6`, and refuse a last step of one."""
+    symbols, ranges = relation.free_symbols, shapes.var_to_range
+    axes = [s for s in symbols if not shapes.is_unbacked_symint(s) and s in ranges]
+    assumed = {s: ranges[s] for s in axes if ranges[s].lower == 2 and len(axes) < len(symbols)}
+    ranges.update({s: ValueRanges(0, known.upper) for s, known in assumed.items()})
+    try:
+        _REFINE_RANGES(shapes, relation)
+    finally:
+        ranges.update({s: ranges[s] & known for s, known in assumed.items()})
+
+
+@contextmanager
+def retracing(program: ExportedProgram) -> Iterator[None]:
+    # `torch.export.load` records the ranges of derived sizes too, on which a new trace fails.
+    shapes = fake_mode_of(program.graph).shape_env
+    ranges = shapes.var_to_range if shapes else {}
+    derived = {size: ranges.pop(size) for size in list(ranges) if not size.is_symbol}
+    try:
+        # This pass drops a copy into a buffer even if it casts or broadcasts, changing answers.
+        keep_copies = mock.patch(
+            "torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given
+        )
+        with keep_copies, warnings.catch_warnings():
+            # PyTorch warns about its own use of a deprecated class, which users cannot act on.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        ranges.update(derived)

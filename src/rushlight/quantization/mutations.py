@@ -1,0 +1,47 @@
+"""Removing changes in place: by renaming operators where that is enough, as a trace is slow."""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from rushlight.exir import graphs, tracing
+
+
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """A copy in which nothing changes in place, since quantizing an operand copies it."""
+    edited = graphs.copy_program(program)
+    changing = [node for node in edited.graph.nodes if _mutates(node)]
+    if not all(_pure_form(node) and _is_private(node.args[0]) for node in changing):
+        return tracing.functionalise(program)
+    for node in changing:
+        graphs.retarget(node, _pure_form(node), *node.args, **node.kwargs)
+    graphs.finish_editing(edited)
+    return edited
+
+
+def _mutates(node: Node) -> bool:
+    if isinstance(node.target, OpOverload):
+        return node.target._schema.is_mutable
+    return any(_mutates(each) for body in graphs.bodies_of(node) for each in body.graph.nodes)
+
+
+def _pure_form(node: Node) -> Any:
+    target = node.target
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
+        return None
+    dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in node.all_input_nodes}
+    if len(dtypes) > 1 or not target._opname.endswith("_"):  # The pure form would promote.
+        return None
+    return getattr(getattr(torch.ops.aten, target._opname[:-1], None), target._overloadname, None)
+
+
+def _is_private(node: Any) -> bool:
+    """Whether only one call can see the node's memory."""
+    if not isinstance(node, Node) or not isinstance(node.target, OpOverload):
+        return False
+    # Dropout hands back its own input in evaluation mode.
+    aliases = node.target._schema.returns[0].alias_info or "dropout" in node.target._opname
+    return len(node.users) == 1 and (not aliases or _is_private(node.args[0]))
