@@ -6,26 +6,15 @@ import numpy as np
 import pytest
 import torch
 from oracle import assert_matches, exported
+from parts import Layers
 from targets.harness import run_on
-from targets.machines import Bochs, Native, Qemu
+from targets.machines import MACHINES
 from torch import nn
 from torch.export import Dim
 
 import rushlight
 from rushlight.compiler.ir.transforms import transform
-from rushlight.compiler.target import TARGETS, host_target
-
-X86 = host_target().architecture == "x86_64"
-MACHINES = {
-    "avx2": Native() if X86 else Bochs("tigerlake"),
-    "avx512": Bochs("tigerlake"),
-    "neon": Qemu("cortex-a53") if X86 else Native(),
-}
-
-
-class Layers(nn.ModuleList):
-    def forward(self, *inputs):
-        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+from rushlight.compiler.target import TARGETS
 
 
 def test_each_transform_is_a_convolution():
@@ -62,7 +51,7 @@ def convolutions():
         return exported(model, *inputs), [inputs, spoiled], [model(*inputs), model(*spoiled)]
 
 
-@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("name", ["avx2", "avx512", "neon"])
 def test_winograd_matches_and_keeps_nan_and_infinity_in_their_windows(name):
     program, calls, expected = convolutions()
     artifact, results = run_on(MACHINES[name], TARGETS[name], program, calls)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import TARGET_NAMES, check
+from parts import with_statistics
 from torch import nn, randn
 from torch.export import Dim
 
@@ -17,12 +18,6 @@ class Side(nn.Module):
 
     def forward(self, x):
         return [layer(x) for layer in self.layers]
-
-
-def with_statistics(norm):
-    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
-    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
-    return norm
 
 
 def convolutions(channels):

@@ -4,14 +4,8 @@ import random
 
 import torch
 import torch.nn.functional as F
+from parts import with_statistics
 from torch import nn
-
-
-def with_statistics(norm):
-    for tensor in (norm.weight.data, norm.bias.data, norm.running_mean):
-        tensor.normal_()
-    norm.running_var.uniform_(0.5, 2)
-    return norm
 
 
 class Shifted(nn.Module):

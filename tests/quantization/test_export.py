@@ -9,6 +9,7 @@ import pytest
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from exir.support import Lambda, Stock
+from parts import with_statistics
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
@@ -28,12 +29,6 @@ def decibels(actual, expected):
 def operators(program):
     nodes = program.exported_program().graph.nodes
     return Counter(node.target._opname for node in nodes if hasattr(node.target, "_opname"))
-
-
-def with_statistics(norm):
-    for tensor in (norm.running_mean, norm.running_var, norm.weight.data, norm.bias.data):
-        tensor.uniform_(0.5, 1.5)
-    return norm
 
 
 class Net(nn.Module):

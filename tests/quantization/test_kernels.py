@@ -7,28 +7,16 @@ import torch
 import torch.ao.quantization.fx._decomposed  # defines quantized_decomposed
 import torch.nn.functional as F
 from oracle import assert_matches, exported
+from parts import Layers
 from targets.harness import run_on
-from targets.machines import Bochs, Native, Qemu
+from targets.machines import MACHINES, RECORDS, Bochs
 from torch import int8, nn, uint8
 from torch.export import Dim
 
 import rushlight
 import rushlight.quantization.int8  # defines round_to_int8
-from rushlight.compiler.target import TARGETS, host_targets
 
 ops = torch.ops.quantized_decomposed
-EMULATED = {
-    "avx512-vnni": Bochs("tigerlake"),
-    "avx512": Bochs("tigerlake"),
-    "neon-i8mm": Qemu("max"),
-    "neon-dot": Qemu("cortex-a76"),
-    "neon": Qemu("cortex-a53"),
-}
-MACHINES = EMULATED | {target.name: Native() for target in host_targets()}
-RECORDS = dict(TARGETS)
-if "avx2-vnni" not in MACHINES:  # no emulator has it, but AVX-512 encodes the same instruction
-    MACHINES["avx2-vnni"], wide = EMULATED["avx512-vnni"], TARGETS["avx512-vnni"]
-    RECORDS["avx2-vnni"] = TARGETS["avx2-vnni"]._replace(cpu=wide.cpu, features=wide.features)
 
 
 def limits(dtype):
@@ -77,11 +65,6 @@ class Layer(nn.Module):
 
 def conv(activation=lambda y: y, **options):
     return lambda x, weight, bias: activation(F.conv2d(x, weight, bias, **options))
-
-
-class Layers(nn.ModuleList):
-    def forward(self, *inputs):
-        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
 
 
 def with_residual(x, weight, bias):

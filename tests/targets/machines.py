@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import pytest
 
+from rushlight.compiler.target import TARGETS, host_targets
+
 HERE = Path(__file__).parent
 _SECTOR, _CYLINDER = 512, 16 * 63 * 512
 _LOAD_ADDRESS = 0x40_0000
@@ -91,6 +93,22 @@ class Bochs(NamedTuple):
         if results is None:
             pytest.fail(f"the machine stopped early: {printed[-4000:].decode(errors='replace')}")
         return bytes.fromhex(results[1].decode())
+
+
+_EMULATED = {
+    "avx512-vnni": Bochs("tigerlake"),
+    "avx512": Bochs("tigerlake"),
+    "avx2": Bochs("tigerlake"),
+    "neon-i8mm": Qemu("max"),
+    "neon-dot": Qemu("cortex-a76"),
+    "neon": Qemu("cortex-a53"),
+}
+MACHINES = _EMULATED | {target.name: Native() for target in host_targets()}
+"""Where each target runs: on this processor if it can."""
+RECORDS = dict(TARGETS)
+if "avx2-vnni" not in MACHINES:  # no emulator has it, but AVX-512 encodes the same instruction
+    MACHINES["avx2-vnni"], _wide = _EMULATED["avx512-vnni"], TARGETS["avx512-vnni"]
+    RECORDS["avx2-vnni"] = TARGETS["avx2-vnni"]._replace(cpu=_wide.cpu, features=_wide.features)
 
 
 def _loaded(elf):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from oracle import assert_matches, exported
 from targets.harness import check_on, run_on
-from targets.machines import Bochs, Native, Qemu, tool
+from targets.machines import MACHINES, Bochs, Native, tool
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
@@ -18,7 +18,7 @@ from rushlight.errors import ExecutionError
 from rushlight.formats.pte import ProgramFile
 
 HOST = host_target()
-ARM = Native() if HOST.architecture == "aarch64" else Qemu("cortex-a53")
+ARM = MACHINES["neon"]
 WIDE = TARGETS["avx512"]._replace(triple=HOST.triple, cpu=HOST.cpu, features=HOST.features)
 """AVX-512's tiles and vector lengths, in this processor's instructions."""
 

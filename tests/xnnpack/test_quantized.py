@@ -23,11 +23,6 @@ from rushlight.formats.xnnpack import nodes
 from rushlight.quantization import Int4Quantizer
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def stock_quantizer(**options):
     config = stock.get_symmetric_quantization_config(**{"is_per_channel": True} | options)
     return stock.XNNPACKQuantizer().set_global(config)
