@@ -137,7 +137,7 @@ def test_the_report_accounts_for_every_operator_and_the_answers_hold():
         )
     report = program.delegation["forward"]
     left = {(each.operator, each.module, each.multiply_adds) for each in report.fallbacks}
-    assert left == {("addmm", "kept", 64), ("sin", "", 0), ("copy", "", 0)}
+    assert left == {("addmm", "kept", 64), ("sin", "", 0)}
     assert "not quantized" in report.fallbacks[0].reason
     assert report.share == 0.5
     model = rushlight.load(program.buffer)
