@@ -58,6 +58,6 @@ def sizes(path: str) -> dict[str, int]:
 
 
 def bandwidth(threads: int, working_set: int) -> float:
-    from rushlight.runtime.limits import Limits
+    from rushlight.runtime.peaks import Peaks
 
-    return Limits(threads).bytes_per_second(working_set)
+    return Peaks(threads).bytes_per_second(working_set)

@@ -66,12 +66,12 @@ def loading(path: str, example: str, warm_up: str) -> dict[str, float]:
 def hardware_limits(paths: dict[str, str], threads: int, precision: str) -> dict[str, float]:
     """Each model's least possible time: the longer of its arithmetic and reading its weights."""
     import rushlight
-    from rushlight.runtime.limits import Limits
+    from rushlight.runtime.peaks import Peaks
 
-    limits, seconds = Limits(threads), {}
-    rate = limits.multiply_adds_per_second({"fp32": "float32", "int8": "int8"}[precision])
+    peaks, seconds = Peaks(threads), {}
+    rate = peaks.multiply_adds_per_second({"fp32": "float32", "int8": "int8"}[precision])
     for model, path in paths.items():
         method = rushlight.load(path, threads=1).methods["forward"]
-        reading = method.weight_bytes / limits.bytes_per_second(method.weight_bytes)
+        reading = method.weight_bytes / peaks.bytes_per_second(method.weight_bytes)
         seconds[model] = max(method.multiply_adds / rate, reading)
     return seconds

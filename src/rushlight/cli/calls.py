@@ -1,6 +1,6 @@
-"""What `run`, `bench` and `profile` share: choosing a method and matching files to its inputs."""
+"""What the commands that call a model share: choosing a method and matching files to its inputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,17 @@ from rushlight.runtime import Method, Model
 from rushlight.runtime.trees import parse_tree
 
 
-def choose_method(model: Model, name: str | None) -> Method:
+def method_name(names: Collection[str], name: str | None) -> str:
     """The method that was asked for, else the only one, else forward."""
-    names = list(model.methods)
     if name is None:
-        name = names[0] if len(names) == 1 else "forward"
+        name = next(iter(names)) if len(names) == 1 else "forward"
     if name not in names:
         raise InputError(f"there is no method {name!r}; --method takes one of: {', '.join(names)}")
-    return model.methods[name]
+    return name
+
+
+def choose_method(model: Model, name: str | None) -> Method:
+    return model.methods[method_name(model.methods, name)]
 
 
 def bind(method: Method, arguments: Sequence[Any]) -> Callable[[], Any]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from rushlight.cli.calls import method_name
 from rushlight.cli.printing import say, say_json, say_table
 from rushlight.cli.progress import waiting
 from rushlight.cli.sources import loaded_source, torch_messages
-from rushlight.errors import InputError
 from rushlight.formats.files import map_file
 
 
@@ -29,9 +29,7 @@ def compare(
         from rushlight.cli.samples import Samples
 
         methods = loaded.methods()
-        name = method or (next(iter(methods)) if len(methods) == 1 else "forward")
-        if name not in methods:
-            raise InputError(f"there is no method {name!r}; --method takes: {', '.join(methods)}")
+        name = method_name(methods, method)
         samples = Samples(methods[name], inputs, loaded.properties)
         result = devtools.compare(methods[name], model, samples, name, list(data) or None)
 

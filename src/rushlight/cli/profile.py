@@ -12,7 +12,7 @@ from rushlight.devtools.profiling import Launch, Total
 from rushlight.errors import InputError
 from rushlight.formats.files import write_atomically
 from rushlight.runtime import Model, Program
-from rushlight.runtime.limits import Limits
+from rushlight.runtime.peaks import Peaks
 
 
 def profile(
@@ -30,18 +30,18 @@ def profile(
         raise InputError(f"--trace takes the name of a .json file to write, not {trace}")
     with loading():
         loaded = Model(Program(model, list(data) or None, threads, traced=True))
-    chosen, limits = choose_method(loaded, method), Limits(loaded.threads)
+    chosen, peaks = choose_method(loaded, method), Peaks(loaded.threads)
     arguments = arguments_to_time(chosen.signature.inputs, inputs, loaded.properties)
     with abandonable(), waiting("Timing"):
-        launches = profiling.profile(chosen, bind(chosen, arguments), limits, seconds)
+        launches = profiling.profile(chosen, bind(chosen, arguments), peaks, seconds)
     if trace:
         write_atomically(trace, json.dumps(profiling.timeline(chosen.name, launches)).encode())
 
     whole = profiling.total(chosen.name, launches)
     kernels, modules = profiling.by_kernel(launches), profiling.by_module(launches)
     kinds = sorted({profiling.arithmetic_of(each.name) for each in kernels if each.multiply_adds})
-    rates = {kind: limits.multiply_adds_per_second(kind) for kind in kinds}
-    reading = limits.bytes_per_second(chosen.weight_bytes)
+    rates = {kind: peaks.multiply_adds_per_second(kind) for kind in kinds}
+    reading = peaks.bytes_per_second(chosen.weight_bytes)
     setting = {"target": loaded.target, "threads": loaded.threads}
     if as_json:
         lists: dict[str, Sequence[Total | Launch]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from rushlight.compiler.artifact import Mark
 from rushlight.runtime import Method
-from rushlight.runtime.limits import Limits
+from rushlight.runtime.peaks import Peaks
 
 _FEWEST_CALLS = 3
 _MOST_MARKS = 1 << 20
@@ -44,7 +44,7 @@ class Total(NamedTuple):
 
 
 def profile(
-    method: Method, call: Callable[[], object], limits: Limits, seconds: float
+    method: Method, call: Callable[[], object], peaks: Peaks, seconds: float
 ) -> list[Launch]:
     """The launches of one call in order, each with its median time."""
     assert method.trace is not None
@@ -58,13 +58,13 @@ def profile(
         span, multiply_adds, moved = mark[Mark.SPAN], mark[Mark.MULTIPLY_ADDS], mark[Mark.BYTES]
         kernel, origin = method.trace.spans[span]
         operator, _, module = origin.partition(" in ")
-        compute = multiply_adds and multiply_adds / limits.multiply_adds_per_second(
+        compute = multiply_adds and multiply_adds / peaks.multiply_adds_per_second(
             arithmetic_of(kernel)
         )
         # All the other weights are read before these come round again. Activations are fresh.
         weights = min(method.trace.weight_bytes[span], moved)
-        bandwidth = _reading(limits, weights, method.weight_bytes)
-        bandwidth += _reading(limits, moved - weights, moved - weights)
+        bandwidth = _reading(peaks, weights, method.weight_bytes)
+        bandwidth += _reading(peaks, moved - weights, moved - weights)
         place = "" if module == _TOP_LEVEL else module
         work = multiply_adds, moved, compute, bandwidth
         launches.append(Launch(kernel, operator, place, duration, *work))
@@ -77,9 +77,9 @@ def arithmetic_of(kernel: str) -> str:
     return found[1] if found else "float32"
 
 
-def _reading(limits: Limits, count: int, working_set: int) -> float:
+def _reading(peaks: Peaks, count: int, working_set: int) -> float:
     """Working sets are rounded down to powers of two, so that few need measuring."""
-    return count and count / limits.bytes_per_second(1 << max(working_set, 1).bit_length() - 1)
+    return count and count / peaks.bytes_per_second(1 << max(working_set, 1).bit_length() - 1)
 
 
 def _record(method: Method, call: Callable[[], object], seconds: float) -> list[np.ndarray]:

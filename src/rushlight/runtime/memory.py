@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
-from rushlight.errors import FormatError, InputError
+from rushlight.errors import ExecutionError, FormatError, InputError
 from rushlight.formats.checks import list_of, require_type
 from rushlight.formats.cord import BytesLike, byte_view
+from rushlight.runtime.native import allocate
 from rushlight.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
     from rushlight.formats import schema
-
-_ALIGNMENT = 64
 
 
 @runtime_checkable
@@ -54,11 +53,9 @@ def _make_arena(item: int | BytesLike, memory_id: int) -> np.ndarray:
     if size < 0:
         raise InputError(f"arena {memory_id} cannot have {size} bytes")
     try:
-        # NumPy asks for zeroed pages, which cost nothing until they are touched.
-        block = np.zeros(size + _ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
-        raise InputError(f"cannot allocate {size:,} bytes for arena {memory_id}") from None
-    return block[-block.ctypes.data % _ALIGNMENT :][:size]
+        return allocate(size, f"arena {memory_id}")
+    except ExecutionError as error:
+        raise InputError(str(error)) from None
 
 
 def parse_tensor(

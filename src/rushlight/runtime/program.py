@@ -1,4 +1,4 @@
-"""The staged interface to running: `Runtime`, `Program` and what they say about a method."""
+"""A program file, compiled or fetched from the cache, and its methods."""
 
 from __future__ import annotations
 
@@ -6,18 +6,16 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager
-from enum import Enum
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from rushlight.compiler.artifact import Artifact, Source
 from rushlight.compiler.target import host_target
-from rushlight.errors import InputError, UnsupportedError
+from rushlight.errors import InputError
 from rushlight.formats.files import unchanged
 from rushlight.formats.scalar_types import ScalarType
 from rushlight.limits import Limits, chosen_limits
 from rushlight.runtime.cache import cached
-from rushlight.runtime.callbacks import backend_names, operator_names
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources, ExternalData, FileSource, open_source
 from rushlight.runtime.method import Method
@@ -36,12 +34,6 @@ _LOADING = threading.RLock()
 os.register_at_fork(
     before=_LOADING.acquire, after_in_parent=_LOADING.release, after_in_child=_LOADING.release
 )
-
-
-class Verification(Enum):
-    Minimal = 0
-    """Headers and sizes now, and the rest when a method is loaded."""
-    InternalConsistency = 1
 
 
 class StagedMethod(Method):
@@ -179,49 +171,3 @@ class Program:
 
         layout = TensorLayout(ScalarType(source.scalar_type), [*source.sizes], [*source.dim_order])
         return self.external.tensor_bytes(source.key, layout)
-
-
-class BackendRegistry:
-    @property
-    def registered_backend_names(self) -> list[str]:
-        return backend_names()
-
-    def is_available(self, backend_name: str) -> bool:
-        return backend_name in backend_names()
-
-
-class OperatorRegistry:
-    @property
-    def operator_names(self) -> set[str]:
-        return operator_names()
-
-
-class Runtime:
-    backend_registry, operator_registry = BackendRegistry(), OperatorRegistry()
-
-    @staticmethod
-    @cache
-    def get() -> Runtime:
-        return Runtime()
-
-    def load_program(
-        self,
-        source: FileSource | Any,
-        *,
-        verification: Verification = Verification.InternalConsistency,
-        data_path: DataSources = None,
-        threads: int | None = None,
-        enable_etdump: bool = False,
-        debug_buffer_size: int = 0,
-        limits: Limits | None = None,
-    ) -> Program:
-        """`source` is a path, bytes, or an open binary file."""
-        if enable_etdump or debug_buffer_size:
-            raise UnsupportedError("Rushlight writes no ETDump; `rushlight compare` shows layers")
-        source = source.read() if hasattr(source, "read") else source
-        program = Program(source, data_path, threads, limits=limits)
-        file = program.file
-        if verification not in (Verification.Minimal, Verification.Minimal.value):
-            with program.unchanged():
-                file.verify()
-        return program

@@ -23,7 +23,7 @@ _BYTES_PER_TRIAL = 1 << 24
 _PAGE = 4096
 
 
-class Limits:
+class Peaks:
     """Each rate is for all the threads together, and is measured when it is first asked for."""
 
     def __init__(self, threads: int, target: Target | None = None) -> None:
