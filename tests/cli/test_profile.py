@@ -14,14 +14,14 @@ from torch import nn
 import rushlight
 from rushlight.compiler.emit.probes import compile_probes
 from rushlight.compiler.target import TARGETS
-from rushlight.runtime import limits
+from rushlight.runtime import peaks
 
 MULTIPLY_ADDS = {"body.wide": 64 * 96, "body.narrow": 96 * 32, "head": 32 * 8}
 
 
 @pytest.fixture(autouse=True)
 def brief_probes(monkeypatch):
-    monkeypatch.setattr(limits, "_SECONDS", 0)
+    monkeypatch.setattr(peaks, "_SECONDS", 0)
 
 
 def save(name="model.pte", **options):
