@@ -36,3 +36,8 @@ class ExecutionError(Error):
 def needs_extra(purpose: str, module: str | None, extra: str) -> str:
     """The message for a library that is not installed."""
     return f'{purpose} needs {module}: in Rushlight\'s clone, run pip install ".[{extra}]"'
+
+
+def plain(text: object) -> str:
+    """The text with control characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

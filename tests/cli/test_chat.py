@@ -100,12 +100,21 @@ def test_a_model_with_no_template_continues_the_text(talk):
     [
         (b"", ["--prompt", " "], "the prompt is empty"),
         (b"x" * 300, [], "305 tokens, and the model's context holds 200"),
-        (b"\xff\n", [], "not valid Unicode"),
+        (b"\n\xff\n", [], "line 2 of standard input is not UTF-8"),
+        ("Hi".encode("utf-16-le"), [], "line 1 of standard input is not UTF-8"),
+        (b"", ["--prompt", "\udcff"], "not valid Unicode"),
+        (b"", ["--prompt", "a", "--repetition-penalty", "inf"], "repetition_penalty must be"),
     ],
 )
 def test_a_bad_prompt_is_refused(talk, typed, options, message):
     status, out, err = talk(scripted(), typed, *options)
     assert (status, out) == (1, "") and message in err
+
+
+def test_a_closed_input_is_named(shell, monkeypatch):
+    monkeypatch.setattr("rushlight.llm.load", lambda *arguments: scripted())
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input is closed" in shell.refusal("chat", "m.pte")
 
 
 def test_another_kind_of_model_is_refused(shell):

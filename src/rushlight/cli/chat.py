@@ -11,12 +11,14 @@ from typing import Any
 import click
 
 from rushlight import llm
-from rushlight.cli.printing import plain, say_json
+from rushlight.cli.printing import say_json
 from rushlight.cli.progress import loading
-from rushlight.errors import InputError
+from rushlight.errors import InputError, plain
 
 # Control characters but for tab and newline, and those that reorder the text around them.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# The bytes that did not decode, and the zeros of UTF-16.
+_NOT_UTF8 = re.compile("[\udc80-\udcff\x00]")
 _ROOM_FOR_A_REPLY = 256
 _ENDINGS = {
     "max_tokens": "stopped at --max-tokens",
@@ -42,6 +44,8 @@ def chat(
         if conversation.answer(prompt).stop_reason is None:
             raise click.Abort
         return
+    if sys.stdin is None:
+        raise InputError("standard input is closed, so give a message with --prompt")
     for line in _typed_lines() if sys.stdin.isatty() else _piped_lines():
         if line.strip() == "/clear":
             conversation.turns.clear()
@@ -143,7 +147,10 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    for line in io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape"):
+    lines = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig", "surrogateescape")
+    for number, line in enumerate(lines, 1):
+        if _NOT_UTF8.search(line):
+            raise InputError(f"line {number} of standard input is not UTF-8 text; save it as that")
         yield line.rstrip("\n")
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import click
 
 import rushlight
-from rushlight.cli.printing import plain
+from rushlight.errors import plain
 
 _PATH = click.Path(path_type=Path, readable=False)
 
@@ -166,6 +166,12 @@ def run(**options: Any) -> None:
     type=click.FloatRange(0, 1),
     metavar="P",
     help="Draw from the likeliest tokens whose probabilities add up to P.",
+)
+@click.option(
+    "--repetition-penalty",
+    type=click.FloatRange(0, min_open=True),
+    metavar="R",
+    help="Above 1, discourage tokens that have already appeared.",
 )
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Make the draws repeatable.")
 @click.option(

@@ -5,10 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-
-def plain(text: object) -> str:
-    """The text with control characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from rushlight.errors import plain
 
 
 def say(line: str) -> None:

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import click
 
-from rushlight.cli.printing import plain
+from rushlight.errors import plain
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_TICKS = 1.0
