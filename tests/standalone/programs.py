@@ -80,6 +80,15 @@ def _int4():
     return rushlight.export(module, inputs, quantize="int4"), inputs
 
 
+def _shortcuts():
+    """Large enough for Winograd's method, fused bands and the skipping of zeros."""
+    layers = [nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 96, 1), nn.ReLU6()]
+    layers += [nn.Conv2d(96, 96, 3, 2, groups=96), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    layers += [nn.Linear(96, 256), nn.ReLU(), nn.Linear(256, 256)]
+    inputs = (torch.randn(1, 16, 62, 58),)
+    return rushlight.export(nn.Sequential(*layers).eval(), inputs), inputs
+
+
 def _rare():
     inputs = (torch.randn(9),)
     return rushlight.export(Rare(), inputs), inputs

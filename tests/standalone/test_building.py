@@ -136,10 +136,29 @@ def test_mistakes_are_named_and_lose_nothing(tmp_path):
         build(path, HOST, tmp_path, name="../up")
     with pytest.raises(FileError, match="cannot write"):
         build(path, HOST, path)
-    (tmp_path / "int4.h").write_text("mine")
-    with pytest.raises(FileError, match=r"int4\.h is not from an earlier build"):
-        build(path, HOST, tmp_path)
-    assert (tmp_path / "int4.h").read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
+    with pytest.raises(InputError, match="ram must be a number of bytes, not str"):
+        build(path, HOST, tmp_path, ram="80kB")
+    for mine in (tmp_path / "int4.h", tmp_path / "libint4.a"):
+        mine.write_text("mine")
+        with pytest.raises(FileError, match=f"{mine.name} is not from an earlier build"):
+            build(path, HOST, tmp_path)
+        assert mine.read_text() == "mine" and len(list(tmp_path.iterdir())) == 2
+        mine.unlink()
+
+
+@pytest.mark.parametrize("target", ["wasm32", "cortex-m4", "aarch64-macos"])
+def test_a_rebuild_replaces_all_but_edited_files(target, tmp_path):
+    path, _ = saved("int4", tmp_path)
+    built = {file: file.read_bytes() for file in build(path, target, tmp_path).files}
+    texts = [file for file, contents in built.items() if b"\0" not in contents]
+    for file in texts:
+        file.write_bytes(built[file].replace(b"\n", b"\r\n"))
+    build(path, target, tmp_path)
+    assert all(file.read_bytes() == built[file] for file in texts)
+    texts[-1].write_bytes(edited := built[texts[-1]] + b"/* mine */")
+    with pytest.raises(FileError, match=f"{texts[-1].name} has been edited"):
+        build(path, target, tmp_path)
+    assert texts[-1].read_bytes() == edited
 
 
 def test_the_manuals_examples_run(tmp_path):

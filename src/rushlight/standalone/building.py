@@ -15,22 +15,22 @@ from rushlight.compiler.emit.objects import object_code
 from rushlight.compiler.emit.stack import stack_bytes
 from rushlight.compiler.pipeline import compile_for_device
 from rushlight.compiler.target import Target
-from rushlight.errors import FileError, InputError, UnsupportedError
-from rushlight.formats.files import FilePath, reporting, require_path, write_together
+from rushlight.errors import InputError, UnsupportedError
+from rushlight.formats.checks import require_type
+from rushlight.formats.files import FilePath, reporting, require_path
 from rushlight.limits import Limits
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources
 from rushlight.runtime.program import Program
+from rushlight.standalone.folder import write
 from rushlight.standalone.functions import Functions
 from rushlight.standalone.instance import Layout
 from rushlight.standalone.interface import describe
-from rushlight.standalone.library import Files, Library, Platform
+from rushlight.standalone.library import Library, Platform
 from rushlight.standalone.names import library_name
 from rushlight.standalone.platforms import choose
 from rushlight.standalone.threads import add_threads
-from rushlight.standalone.tools import MARK, require_extra
-
-_BINARY = (".a", ".so", ".dylib", ".wasm")
+from rushlight.standalone.tools import require_extra
 
 
 class Report(NamedTuple):
@@ -86,6 +86,10 @@ def build(
     """
     require_path(model, "the model")
     require_path(folder, "the folder")
+    require_type(target, str, "the target", "a name")
+    require_type(cpu, str | None, "cpu", "a name")
+    require_type(name, str | None, "the name", "a str")
+    require_type(ram, int | None, "ram", "a number of bytes")
     platform, kernels = choose(target, cpu)
     if name is not None and name != library_name(name):
         raise InputError(f"{name!r} is not safe as a library's name; {library_name(name)!r} is")
@@ -104,7 +108,7 @@ def build(
             path.write_bytes(contents)
         described = interface, layout, platform, kernels, objects
         packaged = platform.package(Library(*described, compiled.weight_bytes, artifact.properties))
-    files = _write(Path(folder), packaged)
+    files = write(Path(folder), packaged)
     constant_bytes = compiled.weight_bytes + compiled.initial_bytes
     return Report(
         name=name,
@@ -196,18 +200,3 @@ def _loaded_bytes(code: bytes) -> int:
     kept = rb"\.text|\.s?rodata|__text|__const|__literal|CODE|DATA"
     sections = llvm.ObjectFileRef.from_data(code).sections()
     return sum(each.size() for each in sections if re.match(kept, each.name() or b""))
-
-
-def _write(folder: Path, files: Files) -> list[Path]:
-    paths = {folder / name: contents for name, contents in files.items()}
-    with reporting("write to", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in paths:
-            is_text = path.is_file() and path.suffix not in _BINARY
-            if is_text and MARK.encode() not in path.read_bytes():
-                raise FileError(
-                    f"{path} is not from an earlier build, so it is not replaced: "
-                    "choose another folder or name"
-                )
-    write_together(dict(paths.items()), sync=False)
-    return list(paths)

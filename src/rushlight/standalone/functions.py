@@ -73,13 +73,11 @@ class Functions:
         instance.header[Header.MESSAGE] = 0
         return instance
 
-    def fail(
-        self, instance: Instance, when: Value, status: Status, *text: str | Value | int
-    ) -> None:
+    def fail(self, instance: Instance, when: Value, status: Status, *text: str | Value) -> None:
         """Return a status with a message, in which numbers alternate with strings."""
         with when.function.when(when):
             instance.header[Header.MESSAGE] = len(self._texts)
-            self._texts.append([str(part) for part in text[::2]])
+            self._texts.append([str(part) for part in (*text, "")[::2]])
             for number, detail in enumerate(text[1::2]):
                 assert isinstance(detail, Value)
                 instance.context[Slot.DETAIL + number] = detail.astype(INT64)
@@ -167,11 +165,8 @@ class Functions:
         if shape is not None and not argument.is_output:
             needed = address.function.constant(argument.itemsize)
             for axis, slot in enumerate(port.size_slots):
-                extent, least, most = (
-                    Pointer.at(shape, INT64)[axis],
-                    port.minimum[axis],
-                    port.shape[axis],
-                )
+                extent = Pointer.at(shape, INT64)[axis]
+                least, most = port.minimum[axis], port.shape[axis]
                 range_text = str(most) if least == most else f"from {least} to {most}"
                 text = f" on axis {axis}, but must have {range_text}"
                 wrong = (extent < least) | (extent > most)
@@ -181,7 +176,7 @@ class Functions:
                     instance.context[slot] = extent
         has = unsigned(size)
         wrong = has < needed.astype(UINT64) if argument.is_output else has.ne(needed.astype(UINT64))
-        parts = f"{title} needs ", needed, " bytes, but has ", has, ""
+        parts = f"{title} needs ", needed, " bytes, but has ", has
         self.fail(instance, wrong, Status.WRONG_SIZE, *parts)
 
     def _check_apart(self, instance: Instance, passed: list["_Passed"]) -> None:

@@ -6,7 +6,7 @@ from rushlight.compiler.dtypes import INT64, UINT8, UINT64
 from rushlight.compiler.language.function import Function
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, where
-from rushlight.standalone.names import printable
+from rushlight.errors import plain
 
 _DETAIL = 1
 """The byte that stands for a number."""
@@ -14,7 +14,7 @@ _DETAIL = 1
 
 def packed(texts: Iterable[Sequence[str]]) -> bytes:
     """Each text is the parts between which its numbers go."""
-    return b"".join(chr(_DETAIL).join(map(printable, parts)).encode() + b"\0" for parts in texts)
+    return b"".join(chr(_DETAIL).join(map(plain, parts)).encode() + b"\0" for parts in texts)
 
 
 def find(texts: Pointer, number: Value) -> Value:

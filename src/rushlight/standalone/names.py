@@ -24,10 +24,6 @@ def library_name(text: str) -> str:
     return f"model_{name}" if name[0].isdigit() or name in _SYSTEM.split() else name
 
 
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def comment(text: object) -> str:
     """Text that cannot end a block comment, nor continue its line."""
     return re.sub(r"[^\w .,:;=+()\[\]'\"-]", "_", str(text)[:200], flags=re.ASCII)

@@ -43,16 +43,12 @@ def add_threads(functions: Functions) -> None:
     function, (fixed, each) = functions.exported("start_threads", 4), thread_bytes(functions.layout)
     address, count, memory, size = function.parameters
     instance = functions.ready(function)
-    parts: tuple[str | Value, ...] = (
-        f"there must be from 1 to {MOST_THREADS} threads, not ",
-        count,
-        "",
-    )
-    functions.fail(instance, (count < 1) | (count > MOST_THREADS), Status.WRONG_SIZE, *parts)
+    text = f"there must be from 1 to {MOST_THREADS} threads, not "
+    functions.fail(instance, (count < 1) | (count > MOST_THREADS), Status.WRONG_SIZE, text, count)
     functions.fail(instance, memory.eq(0), Status.NULL_POINTER, "the threads' memory is null")
     needed = fixed + count * each
     short = unsigned(size) < unsigned(needed)
-    parts = "the threads need ", needed, " bytes, but have ", size, ""
+    parts = "the threads need ", needed, " bytes, but have ", size
     functions.fail(instance, short, Status.WRONG_SIZE, *parts)
     function.call(stop, address)
     clear(Pointer.at(memory, UINT8), needed)
@@ -73,8 +69,8 @@ def add_threads(functions: Functions) -> None:
         with function.when(error.ne(0)):
             _destroy(thread)
             function.call(stop, address)
-        parts = "the system refused to start a thread, with error ", error, ""
-        functions.fail(instance, error.ne(0), Status.NO_THREADS, *parts)
+        text = "the system refused to start a thread, with error "
+        functions.fail(instance, error.ne(0), Status.NO_THREADS, text, error)
         context[Slot.THREADS] = number + 1
     function.finish()
 

@@ -73,9 +73,8 @@ def _linked(library: Library) -> bytes:
 
 def _classifies(call: Call) -> bool:
     inputs = [(each.port.dtype, len(each.port.shape)) for each in call.inputs]
-    return inputs == [("float32", 4)] and [each.port.dtype for each in call.outputs[:1]] == [
-        "float32"
-    ]
+    scores = [each.port.dtype for each in call.outputs[:1]]
+    return inputs == [("float32", 4)] and scores == ["float32"]
 
 
 def _described(call: Call) -> dict[str, Any]:
