@@ -53,7 +53,7 @@ def test_a_tiktoken_file_with_gaps_or_without_its_library_is_refused(tiktoken_fi
     with pytest.raises(rushlight.Error, match="some tokens are missing"):
         TokenizerFiles(tiktoken_file)
     monkeypatch.setitem(sys.modules, "tiktoken", None)
-    with pytest.raises(rushlight.Error, match="pip install tiktoken"):
+    with pytest.raises(rushlight.Error, match=r"needs tiktoken.*\[tokenizers\]"):
         TokenizerFiles(tiktoken_file)
 
 

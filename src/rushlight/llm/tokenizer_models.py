@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
-from rushlight.errors import FormatError, UnsupportedError
+from rushlight.errors import FormatError, UnsupportedError, needs_extra
 
 # A tiktoken file holds neither of these. They are Llama 3's, as in ExecuTorch.
 _LLAMA_3_WORDS = (
@@ -30,9 +30,8 @@ def _library(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        raise UnsupportedError(
-            f"this tokenizer needs {name}: pip install {name}, or give the model's tokenizer.json"
-        ) from None
+        advice = needs_extra("this tokenizer", name, "tokenizers")
+        raise UnsupportedError(f"{advice}, or give the model's tokenizer.json") from None
 
 
 class TiktokenTokenizer:

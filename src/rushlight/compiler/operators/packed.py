@@ -212,8 +212,8 @@ def _dequantized(matrix: _Matrix, bits: int, group: int, rows: int, width: int) 
 
 def _linear(bits: int, x: Tensor, packed: Tensor, group: int, rows: int, width: int) -> Tensor:
     matrix, blocks = _matrix(packed, bits, group, rows, width), (1, None)
-    chosen = choose_per_block(x, "ASYMMETRIC", blocks, ScalarType.CHAR, *(None,) * 5)
-    rounded = dequantize(quantize(x, blocks, *chosen, None, None, INT8), blocks, *chosen)
+    scale, zero = choose_per_block(x, "ASYMMETRIC", blocks, ScalarType.CHAR, *(None,) * 5)
+    rounded = dequantize(quantize(x, blocks, scale, zero, None, None, INT8), blocks, scale, zero)
     bias = compute((rows,), FLOAT32, matrix.bias) if matrix.bias else None
     return linear(rounded, _dequantized(matrix, bits, group, rows, width), bias)
 
