@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from language_models import model_of, tokenizer_of
 from torch import nn
 from torch.export import Dim
 
@@ -87,6 +88,12 @@ def _shortcuts():
     layers += [nn.Linear(96, 256), nn.ReLU(), nn.Linear(256, 256)]
     inputs = (torch.randn(1, 16, 62, 58),)
     return rushlight.export(nn.Sequential(*layers).eval(), inputs), inputs
+
+
+def _language():
+    """Attention over a float16 cache that is written in place."""
+    program = rushlight.llm.export(model_of("llama"), tokenizer_of(), 8, quantize="int8")
+    return program, (torch.arange(8)[None] * 7, torch.tensor([0]), torch.arange(8))
 
 
 def _rare():

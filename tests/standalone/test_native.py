@@ -14,6 +14,7 @@ LINUX = ["x86_64-linux", "aarch64-linux", "riscv64-linux"]
 CASES = [(name, target, None) for name in ("mixture", "int8", "int4", "rare") for target in LINUX]
 CASES += [
     ("shortcuts", "x86_64-linux", None),
+    ("language", "x86_64-linux", None),
     ("int8", "x86_64-linux", "baseline"),
     ("int8", "aarch64-linux", "neon-dot"),
     ("int4", "aarch64-linux", "neon-i8mm"),
