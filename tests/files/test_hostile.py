@@ -29,6 +29,7 @@ def test_every_operator_says_what_it_takes():
         ("cumsum.out", [0.5, None], r"argument 1 \(dim\) must be a fixed integer.*not 0.5"),
         ("cumsum.out", [0, 99], "no element type 99"),
         ("cumsum.out", [0, 23], "float8_e5m2 are not supported"),
+        ("view_copy.out", [[True, 6]], r"must be a list.*not \[True, 6\]"),
         ("flip.out", [0], r"argument 1 \(dims\) must be a list"),
         ("mm.out", [None], "must be a tensor, not None"),
         ("exp.out", [1], "cannot take 2 arguments"),

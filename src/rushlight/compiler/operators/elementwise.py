@@ -31,7 +31,7 @@ def dtype_named(number: int | None, default: DType) -> DType:
     """The type that a `dtype` argument names."""
     if number is None:
         return default
-    require(number in iter(ScalarType), f"there is no element type {number}")
+    require(number in list(ScalarType), f"there is no element type {number}")
     return supported(numpy_dtype(ScalarType(number)))
 
 

@@ -63,7 +63,7 @@ def _register(
         if on_indices and all(isinstance(each, int | Symbolic) for each in operands):
             exact = on_indices(*operands)
             if exact is not None:
-                return exact
+                return int(exact) if isinstance(exact, bool) else exact
         dtype = FLOAT64 if any(is_float(type_of(each)) for each in operands) else INT64
         return simplest(on_values(*(as_expr(each, dtype) for each in operands)))
 

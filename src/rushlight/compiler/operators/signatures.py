@@ -35,7 +35,7 @@ _KINDS: dict[object, Kind] = {
     Symbolic: Kind(lambda value: isinstance(value, Symbolic), "a size"),
     Expr: Kind(lambda value: isinstance(value, Expr | complex), "a computed number"),
     float: Kind(lambda value: isinstance(value, int | float), "a fixed number"),
-    int: Kind(lambda value: isinstance(value, int) and abs(value) <= _WIDEST, _FIXED_INTEGER),
+    int: Kind(lambda value: type(value) is int and abs(value) <= _WIDEST, _FIXED_INTEGER),
     bool: Kind(lambda value: isinstance(value, int) and value in (0, 1), "a fixed bool"),
     str: Kind(lambda value: isinstance(value, str), "a string"),
     NoneType: Kind(lambda value: value is None, "None"),
@@ -46,7 +46,7 @@ _KINDS: dict[object, Kind] = {
 def _kind(hint: Any) -> Kind:
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:  # `Int64`
-        return Kind(lambda value: isinstance(value, int), "an integer")
+        return Kind(lambda value: type(value) is int, "an integer")
     if origin in (Union, UnionType):
         kinds = [_kind(part) for part in parts]
         name = " or ".join(kind.name for kind in kinds)
