@@ -5,11 +5,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from oracle import assert_matches, exported
+from oracle import assert_matches, check, exported
 from parts import Layers
 from targets.harness import run_on
 from targets.machines import MACHINES
 from torch import nn
+from torch.ao.quantization.fx import _decomposed  # noqa: F401  (defines the operators)
 from torch.export import Dim
 
 import rushlight
@@ -135,3 +136,22 @@ def test_queries_keys_and_values_are_one_product(monkeypatch, scheme):
     reference = rushlight.load(program) if scheme else model
     for x in (torch.randn(2, length, 64) for length in (2, 19, 531)):
         assert_matches(merged(x), reference(x))
+
+
+def test_siblings_keep_the_scales_that_do_not_run_along_their_columns():
+    weights = torch.randint(-99, 99, (2, 32, 16), dtype=torch.int8)
+    first, second = ((each.clone(), torch.rand(16) / 99) for each in weights)
+
+    def layer(x, stored, scales):
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel
+        return x @ dequantize(stored, scales, None, 1, -128, 127, torch.int8).T
+
+    check(lambda x: [layer(x, *each).flip(0).sin() for each in (first, second)], torch.randn(5, 16))
+
+
+@pytest.mark.parametrize("margins", [(8, 0), (0, 8)])
+def test_a_margin_as_wide_as_what_it_pads_is_no_rotation(margins):
+    def padded(x):
+        return x + nn.functional.pad(torch.ones(x.shape[0], 8), margins)
+
+    check(padded, torch.randn(5, 16), dynamic=[{0: Dim("rows", max=9)}])

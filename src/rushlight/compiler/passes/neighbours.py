@@ -2,7 +2,7 @@
 
 from rushlight.compiler.ir.expression import GREATEST, LEAST, SUM, Expr, as_expr, cost, where
 from rushlight.compiler.ir.graph import Assembly, Method, Tensor, compute
-from rushlight.compiler.ir.index import Axis, Index, lower
+from rushlight.compiler.ir.index import Axis, Index
 from rushlight.compiler.ir.term import walk
 from rushlight.compiler.operators.views import replaced
 from rushlight.compiler.passes.fusion import users_of, write_out
@@ -44,9 +44,11 @@ def _halved_dimension(tensor: Tensor) -> int | None:
         formula = piece.formula
         if formula is None or formula.reductions or sum(map(cost, walk(formula.body))) > _CHEAP:
             return None
-    dim = next(n for n, start in enumerate(tensor.definition.corners[1]) if start != 0)
-    size = first.shape[dim]
-    return dim if isinstance(size, int) and lower(size) >= _SHORTEST_HALF else None
+    origin = (0,) * tensor.rank
+    for dim, size in enumerate(first.shape):
+        if tensor.definition.corners == (origin, tuple(replaced(origin, dim, size))):
+            return dim if isinstance(size, int) and size >= _SHORTEST_HALF else None
+    return None
 
 
 def fuse_norms(method: Method) -> None:

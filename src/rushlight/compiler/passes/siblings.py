@@ -45,9 +45,8 @@ def merge_siblings(method: Method, target: Target) -> None:
         is_free = not tensor.private and not any(map(_is_placed_copy, users[tensor]))
         if is_free and not tensor.constant and (layer := _as_layer(tensor)):
             rows, (left, right) = layer.formula.axes[:-1], layer.dot.operands
-            families[
-                regions[tensor], rows, layer.dot.axes, left, _form(right, layer.column)
-            ].append(layer)
+            kind = regions[tensor], rows, layer.dot.axes, left, _form(right, layer.column)
+            families[kind].append(layer)
     merged = [family for family in families.values() if 1 < len(family) <= _MOST_LAYERS]
     for family in merged:
         _merge(family)
@@ -73,12 +72,9 @@ def _as_layer(tensor: Tensor) -> _Layer | None:
     if dot.reducer is not DOT or len(dot.axes) != 1 or dot.dtype != FLOAT32:
         return None
     batch, _, column = roles(formula.axes, *dot.operands)
-    if (
-        batch
-        or column is None
-        or column is not formula.axes[-1]
-        or column.extent % _WHOLE_VECTORS != 0
-    ):
+    if batch or column is None or column is not formula.axes[-1]:
+        return None
+    if not isinstance(column.extent, int) or column.extent % _WHOLE_VECTORS:
         return None
     biased, scale = arguments_of(operator.mul, formula.body) or (formula.body, _NO_SCALE)
     total, bias = arguments_of(operator.add, biased) or (biased, _NO_BIAS)
@@ -92,7 +88,7 @@ def _as_layer(tensor: Tensor) -> _Layer | None:
     if column in walk(dot.operands[1], stop=Load) or any(m not in ([], [column]) for m in moving):
         return None
     point = _inverse(tensor, formula)
-    if not point or not (bias.free | scale.free) <= {column} or not isinstance(column.extent, int):
+    if not point or not (bias.free | scale.free) <= {column}:
         return None
     return _Layer(tensor, formula, dot, column, bias, scale, point)
 
@@ -112,15 +108,13 @@ def _inverse(tensor: Tensor, formula: Formula) -> list[Index] | None:
 
 
 def _form(term: object, column: Axis) -> object:
-    """Equal for weights that are stored and quantized alike."""
+    """Equal for weights that are stored and quantized alike, and differ only along the column."""
+    if not isinstance(term, Term) or column not in term.free:
+        return term
     if isinstance(term, Load):
-        shape = (
-            size for size, i in zip(term.tensor.shape, term.indices, strict=True) if i is not column
-        )
-        return term.dtype, tuple(shape), tuple(None if i is column else i for i in term.indices)
-    if isinstance(term, Term) and find(Load, term):
-        return tuple(_form(each, column) for each in term.args)
-    return term
+        dims = zip(term.tensor.shape, term.indices, strict=True)
+        return term.dtype, *(None if index is column else (size, index) for size, index in dims)
+    return tuple(_form(each, column) for each in term.args)
 
 
 def _merge(layers: Sequence[_Layer]) -> None:
@@ -171,10 +165,8 @@ def _merge(layers: Sequence[_Layer]) -> None:
         part = chosen(column, list(options).__getitem__)
         return tabulated(first.tensor, part, [column]) if part.free else part
 
-    bias, scale = (
-        by_column([each.bias for each in layers]),
-        by_column([each.scale for each in layers]),
-    )
+    bias = by_column([each.bias for each in layers])
+    scale = by_column([each.scale for each in layers])
     body = dot if bias is _NO_BIAS else dot + bias
     axes = (*first.formula.axes[:-1], column)
     formula = Formula(axes, axes, body if scale is _NO_SCALE else body * scale)
