@@ -1,8 +1,14 @@
-"""Runs a program with an unreadable page against every buffer, so a stray access is a crash."""
+"""Runs a program with an unreadable page against every buffer, so a stray access is a crash.
+
+Threads are played by one, which takes their shares in a shuffled order, each with spoiled scratch.
+So a task that depends on another gives a wrong answer every time.
+"""
 
 import ctypes
 import math
 import mmap
+import random
+from itertools import pairwise
 from unittest.mock import patch
 
 import numpy as np
@@ -14,23 +20,31 @@ from rushlight.compiler.passes import memory
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.callbacks import current_shape
+from rushlight.runtime.executable import failure
 from rushlight.runtime.native import Library, address_of
 
 _libc = ctypes.CDLL(None)
+_Parallel, _Kernel = (ctypes.CFUNCTYPE(*[ctypes.c_int64] * words) for words in (5, 6))
 
 
 class Guarded:
-    """`at_end` says which end of each buffer touches the guard."""
+    """`at_end` says which end of each buffer touches the guard.
 
-    def __init__(self, program, target, at_end):
-        self._at_end, self._maps = at_end, []
+    Unless its buffers lie `apart`, the arena is as it was planned, with one guard for all.
+    """
+
+    def __init__(self, program, target, at_end, threads=1, apart=True):
+        self._at_end, self._threads, self._maps = at_end, threads, []
+        self._parallel, self._random = _Parallel(self._share_out), random.Random(0)
         file = ProgramFile(program, "guarded")
         with (
-            patch.object(entries, "Arena", self._plan_arena),
+            patch.object(entries, "Arena", self._plan_arena if apart else memory.Arena),
+            patch.object(entries, "_WORTH_THREADS", 0),
             patch.object(pipeline, "plan_weights", self._plan_weights),
         ):
             artifact = pipeline.compile_program(file, target)
-        self._entry = artifact.methods["forward"]
+        self._entry, self._apart = artifact.methods["forward"], apart
+        self.kernels = self._entry.kernels
         self._library = Library(artifact.objects, [self._entry.symbol, artifact.prepare.symbol])
         context = self._context(artifact.prepare)
         for slot, source in artifact.sources.items():
@@ -67,12 +81,25 @@ class Guarded:
 
     def _context(self, entry):
         context = np.zeros(entry.slots, np.int64)  # so offsets are addresses
+        self._scratch = self._allocate(entry.scratch_bytes)
         context[Slot.SCRATCH] = address_of(self._allocate(entry.scratch_bytes))
+        context[Slot.ARENA] = 0 if self._apart else address_of(self._allocate(entry.arena_bytes))
+        context[Slot.THREADS] = self._threads
+        context[Slot.PARALLEL] = ctypes.cast(self._parallel, ctypes.c_void_p).value
         return context
+
+    def _share_out(self, context, kernel, table, tasks):
+        count = min(tasks, 2 * self._threads)
+        shares = list(pairwise(tasks * n // count for n in range(count + 1)))
+        for share in self._random.sample(shares, count):
+            self._scratch[:] = 0xFF
+            _Kernel(kernel)(context, table, *share, address_of(self._scratch))
+        return 0
 
     def _run(self, entry, context):
         status = self._library.function(entry.symbol, 1)(address_of(context))
-        assert status == 0, entry.problems[status - 1]
+        if status:
+            raise failure(entry, status, context)
 
     def __call__(self, inputs, result_shapes):
         """Buffers that the caller owns get exactly the sizes of this call."""

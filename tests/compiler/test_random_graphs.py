@@ -165,7 +165,7 @@ def pooling(rng, x, fixed):
 class Graph(torch.nn.Module):
     """Each operation takes an earlier value, mostly the last. The unused values are the results."""
 
-    def __init__(self, rng, samples, length):
+    def __init__(self, rng, samples, length, steps=STEPS):
         super().__init__()
         values, self.operations = [samples], []
         while len(self.operations) < length:
@@ -173,7 +173,7 @@ class Graph(torch.nn.Module):
             x = values[source]
             fixed = [dim for dim in range(x[0].dim()) if len({each.shape[dim] for each in x}) == 1]
             try:
-                operation = rng.choice(STEPS)(rng, x[0], fixed)
+                operation = rng.choice(steps)(rng, x[0], fixed)
                 results = [operation(each) for each in x]
             except (RuntimeError, ValueError, IndexError):
                 continue  # the operation does not suit this shape
@@ -211,7 +211,10 @@ def check_graph(seed):
     dynamic = [{dim: Dim.AUTO(min=LEAST, max=MOST) for dim in varying}] if varying else None
     program = exported(graph, samples[0], dynamic=dynamic)
     model, runs = rushlight.load(program, threads=3), 0
-    guarded = [Guarded(program, target, (seed + n) % 2) for n, target in enumerate(host_targets())]
+    guarded = [
+        Guarded(program, target, (seed + n) % 2, threads=2)
+        for n, target in enumerate(host_targets())
+    ]
     for x in samples:
         expected = graph(x)
         try:
@@ -227,12 +230,12 @@ def check_graph(seed):
     return runs
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_graph(seed):
     assert check_graph(seed) > 0
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24, 1000))
+@pytest.mark.parametrize("seed", range(16, 1000))
 def test_many_random_graphs(seed):
     assert check_graph(seed) > 0
