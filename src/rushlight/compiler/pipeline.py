@@ -15,16 +15,17 @@ from rushlight.compiler.passes.attention import recognise_attention
 from rushlight.compiler.passes.budget import fit
 from rushlight.compiler.passes.canonicalise import canonicalise
 from rushlight.compiler.passes.constants import find_constants, fold_constants
+from rushlight.compiler.passes.depth_first import fuse_depth_first
 from rushlight.compiler.passes.fusion import fuse_epilogues, inline_pointwise
 from rushlight.compiler.passes.in_place import update_in_place
 from rushlight.compiler.passes.integer_products import multiply_integers
 from rushlight.compiler.passes.integer_storage import keep_integers
 from rushlight.compiler.passes.layout import lay_out
-from rushlight.compiler.passes.locality import fuse_depth_first, fuse_rows
 from rushlight.compiler.passes.memory import plan_weights
 from rushlight.compiler.passes.metering import external_bytes, memory_needed, meter
 from rushlight.compiler.passes.neighbours import fuse_norms, fuse_rotations
 from rushlight.compiler.passes.requantization import simplify_requantization
+from rushlight.compiler.passes.row_fusion import fuse_rows
 from rushlight.compiler.passes.sharing import share_operands, share_tables
 from rushlight.compiler.passes.siblings import merge_siblings
 from rushlight.compiler.passes.sparsity import skip_zeros

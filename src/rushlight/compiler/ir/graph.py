@@ -8,42 +8,16 @@ from typing import Any, NamedTuple, TypeAlias
 from rushlight.compiler.artifact import Callback, Problem, Signature, Source, State
 from rushlight.compiler.dtypes import DType, working_type
 from rushlight.compiler.ir.expression import Expr, Load, Reduce, as_expr, cast
-from rushlight.compiler.ir.index import Axis, Index, Symbol, maximum, product, upper
+from rushlight.compiler.ir.index import Axis, Index, Symbol, product, upper
 from rushlight.compiler.ir.term import find, substitute
-from rushlight.compiler.ir.transforms import Transform
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.language.values import Value
-from rushlight.compiler.target import Dot
 
 Shape: TypeAlias = tuple[Index, ...]
 
 
 def _loaded(*roots: object) -> tuple["Tensor", ...]:
     return tuple({load.tensor: None for load in find(Load, *roots)})
-
-
-class Transformed(NamedTuple):
-    """A dimension of a convolution, computed by Winograd's method."""
-
-    axis: int
-    """Of the formula, counted from the end."""
-    stride: int
-    transform: Transform
-
-
-class Tiling(NamedTuple):
-    """A register tile: rows of the result, by vectors of its columns."""
-
-    rows: int
-    vectors: int
-    dot: Dot | None = None
-    """For integers, the instruction."""
-    group: int = 0
-    """The depth that shares one scale, where scales change along it."""
-    nibbles: bool = False
-    windows: tuple[Transformed, ...] = ()
-    """One for each axis of taps, where the tile multiplies transformed patches."""
-    sparse: bool = False
-    """The tile is one row, whose zeros it skips."""
 
 
 @dataclass(frozen=True)
@@ -316,51 +290,6 @@ class Call(Transfer):
     @property
     def written(self) -> tuple[Tensor, ...]:
         return self.results
-
-
-class Bands(NamedTuple):
-    """Its symbols have no slots: the kernel that loops over the bands gives their values."""
-
-    total: Index
-    number: Symbol
-    follows: Symbol
-    """1 if the same thread has just computed the band before."""
-
-    @staticmethod
-    def of(count: Index) -> "Bands":
-        return Bands(count, Symbol(-1, 0, maximum(count - 1, 0)), Symbol(-2, 0, 1))
-
-
-class Carry(NamedTuple):
-    """`size` bytes of scratch that move back by `shift`, to `start`, for the next band."""
-
-    start: int
-    shift: int
-    size: int
-
-
-@dataclass(eq=False)
-class Together(Effect):
-    """Tensors that are computed a band of rows at a time. Some may lie only in scratch."""
-
-    whole: tuple[Tensor, ...]
-    parts: tuple[Tensor, ...]
-    """One band of each."""
-    bands: Bands
-    carries: tuple[Carry, ...] = ()
-    scratch_bytes: int = 0
-
-    @property
-    def operands(self) -> tuple[Tensor, ...]:
-        return tuple({operand: None for part in self.parts for operand in part.operands})
-
-    @property
-    def written(self) -> tuple[Tensor, ...]:
-        return self.parts
-
-    def __str__(self) -> str:
-        lines = (f"{each} {each.definition}  # {each.origin}" for each in self.whole)
-        return "\n    ".join([f"in {self.bands.total} bands:", *lines])
 
 
 @dataclass(eq=False)

@@ -34,8 +34,10 @@ from rushlight.compiler.ir.index import (
 )
 from rushlight.compiler.ir.quantization import arguments_of
 from rushlight.compiler.ir.term import find, free, replace, substitute
-from rushlight.compiler.kernels.evaluator import Evaluator, lane, lanes_in, widths
-from rushlight.compiler.kernels.kernel import Kernel, thread_count
+from rushlight.compiler.kernels.blocks import even_part, helper_tasks
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.lanes import lane, lanes_in, widths
 from rushlight.compiler.kernels.nest import Nest
 from rushlight.compiler.kernels.tile import Point, roles, row_point
 from rushlight.compiler.language.maths import exp_of_nonpositive
@@ -45,7 +47,6 @@ from rushlight.compiler.target import Target
 
 _KEYS_IN_BLOCK = 256
 _MOST_TILES_IN_BLOCK = 64
-_TASKS_FOR_EACH_HELPER = 4
 
 
 class Keys(NamedTuple):
@@ -55,26 +56,31 @@ class Keys(NamedTuple):
 
 def _end_of_visible(score: Expr, key: Axis) -> "Index | None":
     """A key from which on the score is minus infinity, as a causal mask makes it."""
-    if addends := arguments_of(add, score):
-        return next((end for a in addends if (end := _end_of_visible(a, key)) is not None), None)
-    condition, *sides = arguments_of(where, score) or [None]
-    if not sides or sides[1] is not as_expr(-math.inf, FLOAT32):
-        return None
-    pending = [condition]
+    ends = (_end_of_true(each, key) for each in _masks(score))
+    return next((end for end in ends if end is not None), None)
+
+
+def _masks(score: Expr) -> Iterator[Expr]:
+    """Conditions, each of which must hold for the score to be above minus infinity."""
+    for addend in arguments_of(add, score):
+        yield from _masks(addend)
+    choice = arguments_of(where, score)
+    pending = [choice[0]] if choice and choice[2] is as_expr(-math.inf, FLOAT32) else []
     while pending:
-        pending += arguments_of(and_, condition := pending.pop())
-        for compare, shift in ((le, 1), (lt, 0)):
-            left, right = [as_index(each) for each in arguments_of(compare, condition)] or [
-                None
-            ] * 2
-            if left is None or right is None or find(Lookup, left, right):
-                continue
-            if (
-                key not in free(end := right - left + key + shift)
-                and abs(lower(end)) + abs(upper(end)) < 1 << 31
-            ):
-                return end
-    return None
+        condition = pending.pop()
+        pending += arguments_of(and_, condition)
+        yield condition
+
+
+def _end_of_true(condition: Expr, key: Axis) -> "Index | None":
+    """The `end` for which a comparison of indices says `key < end`."""
+    sides = arguments_of(le, condition) or arguments_of(lt, condition)
+    left, right = map(as_index, sides) if sides else (None, None)
+    if left is None or right is None or find(Lookup, left, right):
+        return None
+    end = right - left + key + (1 if arguments_of(le, condition) else 0)
+    is_small = abs(lower(end)) + abs(upper(end)) < 1 << 31
+    return end if is_small and key not in free(end) else None
 
 
 class Attention(Kernel):
@@ -98,8 +104,7 @@ class Attention(Kernel):
         self._tile_rows, outer = rows, [axis.extent for axis in self._batch]
         self._row_tiles = ceil_divide(self.height, rows)
         self._most_tiles = max(min(upper(self._row_tiles), _MOST_TILES_IN_BLOCK), 1)
-        tasks = (thread_count(target) - 1) * _TASKS_FOR_EACH_HELPER
-        wanted = ceil_divide(tasks, max(lower(product(outer)), 1))
+        wanted = ceil_divide(helper_tasks(target), max(lower(product(outer)), 1))
         blocks = maximum(ceil_divide(self._row_tiles, self._most_tiles), wanted)
         self._blocks = minimum(blocks, self._row_tiles)
         self.tasks = [*outer, self._blocks]
@@ -140,7 +145,7 @@ class Attention(Kernel):
         batch, rows = dict(zip(self._batch, outer, strict=True)), self._tile_rows
         scores = scratch.cast(FLOAT32)
         states, staged = scores + rows * self._scores_stride, scores + self._own_scratch
-        first, end = (code.word(n * self._row_tiles // self._blocks) for n in (block, block + 1))
+        first, end = map(code.word, even_part(block, self._blocks, self._row_tiles))
         first_tile, tiles = code.bind(first, self._row_tiles), end - first
         with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)

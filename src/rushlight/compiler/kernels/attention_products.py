@@ -1,5 +1,6 @@
 """Attention's two products: in register tiles for many queries, or directly for a few."""
 
+import math
 from functools import partial, reduce
 from operator import add
 
@@ -8,7 +9,8 @@ from rushlight.compiler.ir.index import Index, ceil_divide, lower, minimum, uppe
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.attention import Attention, Keys
-from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in, widths
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.lanes import lanes_in, widths
 from rushlight.compiler.kernels.nest import Nest
 from rushlight.compiler.kernels.tile import Point, Sums, spill
 from rushlight.compiler.language.memory import Pointer
@@ -104,9 +106,9 @@ class DirectAttention(Attention):
     def __init__(self, nest: Nest, target: Target) -> None:
         super().__init__(nest, target)
         least = max(lower(self.height), 1)
-        rows = -(-least // -(-least // _MOST_DECODED_ROWS))
+        rows = math.ceil(least / math.ceil(least / _MOST_DECODED_ROWS))  # even tiles
         vectors = min((target.registers - 2) // (rows + 1 if rows == 1 else rows), 8)
-        self._value_width = self._lanes << max(vectors, 1).bit_length() - 1
+        self._value_width = self._lanes << (max(vectors, 1).bit_length() - 1)
         self._divide(rows, self._lanes, self._lanes, target)
         self.name = f"attention_{rows}_direct"
 
@@ -118,10 +120,8 @@ class DirectAttention(Attention):
             zeros = {n: code.function.constant(0, FLOAT32, n) for n in widths(extent, self._lanes)}
             sums = {n: Sums([[zero]] * len(rows)) for n, zero in zeros.items()}
             for position in code.sweep(extent, self._lanes, unrolled=16):
-                at, lanes = (
-                    {self._depth: position, self._key: block.first + step},
-                    lanes_in(position),
-                )
+                at = {self._depth: position, self._key: block.first + step}
+                lanes = lanes_in(position)
                 key = code.value(substitute(keys, rows[0] | at)).broadcast(lanes)
                 sums[lanes].add(
                     [partial(code.value, substitute(query, r | at)) for r in rows], [key]

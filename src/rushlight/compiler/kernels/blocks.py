@@ -1,16 +1,36 @@
-"""Tasks for kernels that prepare a block of rows once, and then use it for many columns."""
+"""Divides a kernel into tasks by the count of threads, where each task has a cost of its own."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from rushlight.compiler.ir.index import Index, ceil_divide, maximum, minimum, product, upper
+from rushlight.compiler.artifact import Slot
+from rushlight.compiler.ir.index import Index, Symbol, ceil_divide, maximum, minimum, product, upper
 from rushlight.compiler.kernels.evaluator import Evaluator
-from rushlight.compiler.kernels.kernel import thread_count
+from rushlight.compiler.support import MOST_THREADS
 from rushlight.compiler.target import Target
+
+_TASKS_FOR_EACH_HELPER = 4
+
+
+def thread_count(target: Target) -> Index:
+    return Symbol(int(Slot.THREADS), 1, MOST_THREADS) if target.threaded else 1
+
+
+def helper_tasks(target: Target) -> Index:
+    """Enough for the threads beside the caller's to even out their loads."""
+    return (thread_count(target) - 1) * _TASKS_FOR_EACH_HELPER
+
+
+def even_part(number: Index, parts: Index, total: Index) -> tuple[Index, Index]:
+    """Where one of so many parts starts and ends."""
+    return number * total // parts, (number + 1) * total // parts
 
 
 class Blocks:
-    """Even blocks of up to `most` rows. Columns are divided only if threads would be idle."""
+    """Even blocks of up to `most` rows, each prepared once and then used for many columns.
+
+    Columns are divided only if threads would be idle.
+    """
 
     def __init__(
         self, outer: Sequence[Index], rows: Index, most: int, columns: Index, target: Target
@@ -29,11 +49,9 @@ class Blocks:
 
     def rows(self, code: Evaluator, task: Sequence[Index]) -> tuple[Index, Index]:
         """A task's first row, and how many it has."""
-        ends = (n * self._rows // self._row_blocks for n in (task[-1], task[-1] + 1))
-        first, end = map(code.word, ends)
+        first, end = map(code.word, even_part(task[-1], self._row_blocks, self._rows))
         return code.bind(first, self._rows), code.bind(end - first, self.most + 1)
 
     def columns(self, code: Evaluator, task: Sequence[Index]) -> AbstractContextManager[Index]:
         """A loop over a task's columns."""
-        ends = (n * self._columns // self._column_blocks for n in (task[-2], task[-2] + 1))
-        return code.loop(self._columns, *ends)
+        return code.loop(self._columns, *even_part(task[-2], self._column_blocks, self._columns))

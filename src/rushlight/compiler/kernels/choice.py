@@ -15,12 +15,12 @@ from rushlight.compiler.ir.graph import (
     Step,
     Store,
     Tensor,
-    Together,
     Update,
     axes_for,
     formula_over,
 )
 from rushlight.compiler.ir.index import Axis, Index, clamp, minimum, product
+from rushlight.compiler.ir.together import Together
 from rushlight.compiler.kernels.attention_products import DirectAttention, TiledAttention
 from rushlight.compiler.kernels.fused import Fused, Fusion
 from rushlight.compiler.kernels.integer_product import IntegerProduct
@@ -53,6 +53,10 @@ class Launch(NamedTuple):
         assert result.place and led.place
         is_fill = not operands and not self.operands.problems and result.formula is not None
         return is_fill and result.place.buffer is led.place.buffer
+
+
+def _is_in_scratch(tensor: Tensor) -> bool:
+    return tensor.place is not None and tensor.place.buffer.slot == Slot.SCRATCH
 
 
 def _copying(value: Tensor, corner: Shape) -> Formula:
@@ -112,20 +116,12 @@ class Chooser:
         for part in step.parts:
             for kernel, _, tasks in self._serial._launch(part, part.definition, lowering):
                 members.append((kernel, tasks))
-        own = (
-            n
-            for t, n in lowering.tensors.items()
-            if t.place and t.place.buffer.slot == Slot.SCRATCH
-        )
-        fusion = Fusion(
-            tuple(members), step.bands, step.carries, frozenset(own), step.scratch_bytes
-        )
+        own = frozenset(n for each, n in lowering.tensors.items() if _is_in_scratch(each))
+        fusion = Fusion(tuple(members), step.bands, step.carries, own, step.scratch_bytes)
         if fusion not in self._kernels:
-            whole = (self.launches(each) for each in step.whole if each.operands)
-            kernel = Fused(
-                fusion, [launches[0].kernel for launches in whole if launches], self.target
-            )
-            self._kernels[fusion] = [(kernel, 1)]
+            apart = (self.launches(each) for each in step.whole if each.operands)
+            whole = [launches[0].kernel for launches in apart if launches]
+            self._kernels[fusion] = [(Fused(fusion, whole, self.target), 1)]
         ((kernel, _),) = self._kernels[fusion]
         return Launch(kernel, lowering, kernel.task_count)
 

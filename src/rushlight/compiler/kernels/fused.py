@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rushlight.compiler.artifact import Slot
-from rushlight.compiler.ir.graph import Bands, Carry
 from rushlight.compiler.ir.index import Index, Symbol, minimum, total
+from rushlight.compiler.ir.together import Bands, Carry
+from rushlight.compiler.kernels.blocks import even_part, helper_tasks
 from rushlight.compiler.kernels.evaluator import Evaluator
-from rushlight.compiler.kernels.kernel import Kernel, thread_count
+from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.target import Target
 
-_TASKS_FOR_EACH_HELPER = 4
+_FIRST_SCRATCH = Symbol(int(Slot.SCRATCH), -(1 << 63), (1 << 63) - 1)
+"""The address of the first thread's scratch, where the operands' table points."""
 
 
 class Fusion(NamedTuple):
@@ -31,7 +33,7 @@ class Fused(Kernel):
         """`whole` are the kernels as they would be without bands."""
         self._fusion, count = fusion, fusion.bands.total
         # Each run of bands computes its first border again, so there are few runs.
-        runs = (thread_count(target) - 1) * _TASKS_FOR_EACH_HELPER + 1
+        runs = helper_tasks(target) + 1
         self.tasks = [minimum(runs, count) if fusion.carries else count]
         self.work = total(each.work for each in whole)
         self.multiply_adds = total(each.multiply_adds for each in whole)
@@ -40,17 +42,19 @@ class Fused(Kernel):
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
         members, bands, carries, in_scratch, window_bytes = self._fusion
-        first, end = (code.word(n * bands.total // self.tasks[0]) for n in (task[0], task[0] + 1))
-        distance = code.word(scratch.address()) - code.word(
-            Symbol(int(Slot.SCRATCH), -(1 << 63), (1 << 63) - 1)
-        )
+        first, end = map(code.word, even_part(task[0], self.tasks[0], bands.total))
+        distance = code.word(scratch.address()) - code.word(_FIRST_SCRATCH)
         with code.function.loop(first, end) as band:
             follows = band > first
             with code.function.when(follows):
                 for start, shift, size in carries:
                     (scratch + start).move_from(scratch + (start + shift), size)
             known = {bands.number: band, bands.follows: follows}
+            moved = dict.fromkeys(in_scratch, distance)
             for kernel, tasks in members:
-                inner = code.knowing(known, dict.fromkeys(in_scratch, distance))
-                with inner.tasks(kernel.tasks, inner.word(0), inner.word(tasks)) as part:
-                    kernel.emit(inner, part, scratch + window_bytes)
+                count = code.knowing(known, moved).word(tasks)
+                # Loads leave their loops, so a kernel with no rows in this band must not start.
+                with code.function.when(count > 0):
+                    inner = code.knowing(known, moved)
+                    with inner.tasks(kernel.tasks, inner.word(0), count) as part:
+                        kernel.emit(inner, part, scratch + window_bytes)

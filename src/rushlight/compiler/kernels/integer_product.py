@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from rushlight.compiler.dtypes import FLOAT32, INT32
-from rushlight.compiler.ir.index import Index, ceil_divide, flatten, product, unflatten
+from rushlight.compiler.ir.index import Index, ceil_divide, product, unflatten
 from rushlight.compiler.ir.term import substitute
-from rushlight.compiler.kernels.arrangement import merge, split
-from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
+from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.nest import Nest, Read
 from rushlight.compiler.kernels.product import Fetch, Product
-from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill
+from rushlight.compiler.kernels.tile import Point, Sums, Tile, column_vectors, spill, stage
 from rushlight.compiler.language.dot import (
     by_row,
     dot,
@@ -58,16 +57,10 @@ class IntegerProduct(Product):
         self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer, fetch: Fetch
     ) -> Callable[[Index], Tile]:
         staged = scratch.cast(self._staged)
+        lanes = max(self._lanes * 4 // self._staged.itemsize, _SHORTEST_COPY)
         with code.loop(self._tiling.rows) as number:
             row = substitute(self._dot.operands[0], self._row(batch, first_row + number))
-            axes, (row,) = merge(*split(self._dot.axes, [row]))
-            with code.loops(axes[:-1]) as point:
-                lanes = max(self._lanes * 4 // self._staged.itemsize, _SHORTEST_COPY)
-                for position in code.sweep(axes[-1].extent, lanes):
-                    value = code.value(substitute(row, point | {axes[-1]: position}))
-                    within = flatten([*point.values(), position], [axis.extent for axis in axes])
-                    start = code.address(staged, number * self._row_length + within)
-                    start.store(value.broadcast(lanes_in(position)))
+            stage(code, row, self._dot.axes, code.address(staged, number * self._row_length), lanes)
         rows = [self._row(batch, first_row + number) for number in range(self._tiling.rows)]
         return partial(self._multiply, code, batch, rows, staged, fetch)
 

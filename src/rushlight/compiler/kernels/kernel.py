@@ -3,17 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from rushlight.compiler.artifact import Slot
-from rushlight.compiler.ir.index import Index, Symbol, product
+from rushlight.compiler.ir.index import Index, product
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.nest import Read
 from rushlight.compiler.language.memory import Pointer
-from rushlight.compiler.support import MOST_THREADS
-from rushlight.compiler.target import Target
 
-
-def thread_count(target: Target) -> Index:
-    return Symbol(int(Slot.THREADS), 1, MOST_THREADS) if target.threaded else 1
+LINE_BYTES = 64
+"""A line of the cache."""
 
 
 class Kernel(ABC):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from rushlight.compiler.dtypes import UINT8
 from rushlight.compiler.ir.index import Index, ceil_divide, lower
 from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import LINE_BYTES
 from rushlight.compiler.language.memory import Pointer
 
-LINE = 64
 _AHEAD = 6144
 
 
@@ -27,5 +27,5 @@ class Lookahead(NamedTuple):
         start = self.code.address(
             self.block.cast(UINT8), _AHEAD if self.tiles == 1 else self.block_bytes + share
         )
-        for line in range(0, step_bytes // max(lower(self.tiles), 1) or 1, LINE):
+        for line in range(0, step_bytes // max(lower(self.tiles), 1) or 1, LINE_BYTES):
             self.code.address(start, step * pace + line).prefetch(near=self.tiles == 1)

@@ -6,9 +6,10 @@ from typing import Any
 
 from rushlight.compiler.artifact import Problem
 from rushlight.compiler.ir.expression import Check, Expr, Load, Lookup
-from rushlight.compiler.ir.graph import Buffer, Formula, Tensor, Tiling
+from rushlight.compiler.ir.graph import Buffer, Formula, Tensor
 from rushlight.compiler.ir.index import Axis, Index, Symbol, offset_of, stride_along, terms_of
 from rushlight.compiler.ir.term import Term, find, free, rewrite, substitute
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.language.values import Value
 
 

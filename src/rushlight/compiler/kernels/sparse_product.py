@@ -12,12 +12,12 @@ from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8
 from rushlight.compiler.ir.expression import Reduce, work
 from rushlight.compiler.ir.index import Index, ceil_divide, flatten, minimum, product, upper
 from rushlight.compiler.ir.term import find, free, substitute
-from rushlight.compiler.kernels.arrangement import is_contiguous, merge, split
+from rushlight.compiler.kernels.arrangement import is_contiguous
 from rushlight.compiler.kernels.blocks import Blocks
-from rushlight.compiler.kernels.evaluator import Evaluator, lanes_in
-from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import LINE_BYTES, Kernel
 from rushlight.compiler.kernels.nest import Nest, Read
-from rushlight.compiler.kernels.tile import Point, Sums, roles, row_point, spill
+from rushlight.compiler.kernels.tile import Point, Sums, roles, row_point, spill, stage
 from rushlight.compiler.language.dot import dot, left_operand
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.shuffles import as_bits
@@ -25,7 +25,6 @@ from rushlight.compiler.language.values import Value, where
 from rushlight.compiler.target import Target
 
 WORDS_IN_MASK = 64
-_LINE = 64
 _MOST_ROWS = 64
 
 
@@ -42,11 +41,11 @@ class SparseProduct(Kernel):
         self._depth = upper(product(axis.extent for axis in self._dot.axes))
         self._words = -(-self._depth // self._per_word)
         self._masks = -(-self._words // WORDS_IN_MASK)
-        self._pitch = self._masks * WORDS_IN_MASK + _LINE // 4  # rows must not share cache sets
-        left, run = (
-            self._dot.operands[0],
-            flatten(self._dot.axes, [a.extent for a in self._dot.axes]),
-        )
+        self._pitch = (
+            self._masks * WORDS_IN_MASK + LINE_BYTES // 4
+        )  # rows must not share cache sets
+        left = self._dot.operands[0]
+        run = flatten(self._dot.axes, [axis.extent for axis in self._dot.axes])
         is_flat = isinstance(left, Read) and free(left.offset - run).isdisjoint(self._dot.axes)
         self._is_staged = bool(self._tiling.dot or not is_flat or self._words % WORDS_IN_MASK)
         self._streams = self._words * upper(column.extent) * 4 > target.cache_bytes // 8
@@ -63,10 +62,8 @@ class SparseProduct(Kernel):
         self.name = f"{'int8_' * bool(self._tiling.dot)}product_sparse_{self._width}"
 
     def emit(self, code: Evaluator, task: list[Index], scratch: Pointer) -> None:
-        batch, (first, count) = (
-            dict(zip(self._batch, task, strict=False)),
-            self._blocks.rows(code, task),
-        )
+        batch = dict(zip(self._batch, task, strict=False))
+        first, count = self._blocks.rows(code, task)
         widened, sums, rows, masks = (scratch.cast(INT32) + sum(self._parts[:n]) for n in range(4))
         sums, masks, room = sums.cast(self._dot.dtype), masks.cast(INT64), self._blocks.most
 
@@ -107,14 +104,8 @@ class SparseProduct(Kernel):
         if self._depth % (WORDS_IN_MASK * self._per_word):
             last = words + (self._masks - 1) * WORDS_IN_MASK
             last.store(code.function.constant(0, INT32, WORDS_IN_MASK))
-        axes, (element,) = merge(*split(self._dot.axes, [substitute(self._dot.operands[0], row)]))
-        with code.loops(axes[:-1]) as point:
-            for position in code.sweep(axes[-1].extent, 4 * self._lanes * self._per_word):
-                value = code.value(substitute(element, point | {axes[-1]: position}))
-                within = flatten([*point.values(), position], [axis.extent for axis in axes])
-                code.address(words.cast(self._staged), within).store(
-                    value.broadcast(lanes_in(position))
-                )
+        left, lanes = substitute(self._dot.operands[0], row), 4 * self._lanes * self._per_word
+        stage(code, left, self._dot.axes, words.cast(self._staged), lanes)
 
     def _clear(self, code: Evaluator, sums: Pointer) -> None:
         sums.store(code.function.constant(0, sums.dtype, self._width))
@@ -140,16 +131,16 @@ class SparseProduct(Kernel):
         """Every bit of a mask, if the panel holds a weight that is not finite."""
         if self._tiling.dot:
             return code.function.constant(0)
-        last = code.function.constant((1 << (self._words - 1) % WORDS_IN_MASK + 1) - 1)
+        last = code.function.constant((1 << (self._words % WORDS_IN_MASK or WORDS_IN_MASK)) - 1)
         every = where(code.value(part).eq(self._masks - 1), last, -1)
         return where(code.value(substitute(self._dot.operands[2], corner)).eq(0.0), 0, every)
 
     def _prefetch(self, code: Evaluator, following: Pointer, number: Index) -> None:
         """Each row asks for its share of the next mask's weights."""
         size = WORDS_IN_MASK * self._width * self._per_word * self._dot.operands[1].dtype.itemsize
-        lines = -(-size // (_LINE * max(self._blocks.most * 3 // 4, 1)))
+        lines = -(-size // (LINE_BYTES * max(self._blocks.most * 3 // 4, 1)))
         for line in range(lines if self._streams and lines <= 16 else 0):
-            code.address(following, (number * lines + line) * _LINE).prefetch(near=False)
+            code.address(following, (number * lines + line) * LINE_BYTES).prefetch(near=False)
 
     def _add(
         self, code: Evaluator, totals: Pointer, words: Pointer, mask: Value, weights: Pointer

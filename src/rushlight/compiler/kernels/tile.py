@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from rushlight.compiler.ir.expression import Expr, as_expr, as_index
-from rushlight.compiler.ir.graph import Tiling
 from rushlight.compiler.ir.index import Axis, Index, ceil_divide, flatten, minimum, unflatten, upper
 from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.kernels.arrangement import merge, split
-from rushlight.compiler.kernels.evaluator import Evaluator, lane
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.lanes import lane, lanes_in
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, multiply_add
 
@@ -137,6 +138,17 @@ def multiply(
             vectors = [code.value(term).broadcast(lanes) for term in here[len(lefts) :]]
             sums.add([partial(code.value, term) for term in here[: len(lefts)]], vectors)
     return sums.tile()
+
+
+def stage(code: Evaluator, row: Expr, depth: Sequence[Axis], to: Pointer, lanes: int) -> None:
+    """Copy a row of the left operand, flat, `lanes` elements at a time."""
+    (*outer, last), (element,) = merge(*split(depth, [row]))
+    extents = [axis.extent for axis in (*outer, last)]
+    with code.loops(outer) as point:
+        for position in code.sweep(last.extent, lanes):
+            value = code.value(substitute(element, point | {last: position}))
+            start = code.address(to, flatten([*point.values(), position], extents))
+            start.store(value.broadcast(lanes_in(position)))
 
 
 def spill(tile: Tile, to: Pointer, row_stride: int) -> None:

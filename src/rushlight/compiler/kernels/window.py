@@ -16,8 +16,9 @@ from rushlight.compiler.ir.index import (
 )
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.arrangement import is_contiguous
-from rushlight.compiler.kernels.evaluator import Evaluator, accumulate, lanes_in
+from rushlight.compiler.kernels.evaluator import Evaluator, accumulate
 from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.lanes import lanes_in
 from rushlight.compiler.kernels.loops import arranged
 from rushlight.compiler.kernels.nest import Nest, Read, reads_at
 from rushlight.compiler.language.memory import Pointer

@@ -8,7 +8,8 @@ import itertools
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
@@ -26,16 +27,17 @@ from rushlight.compiler.ir.index import (
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.ir.transforms import Matrix
 from rushlight.compiler.kernels.blocks import Blocks
-from rushlight.compiler.kernels.evaluator import Evaluator, lane, lanes_in
-from rushlight.compiler.kernels.kernel import Kernel
+from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.kernel import LINE_BYTES, Kernel
+from rushlight.compiler.kernels.lanes import lane, lanes_in
 from rushlight.compiler.kernels.nest import Nest, Read
 from rushlight.compiler.kernels.tile import Point, Sums, roles, spill
 from rushlight.compiler.language.memory import Pointer, stack_array
 from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Target
 
-_LINE = 16
-"""Floats. An extra line between points keeps them from sharing a set of the cache."""
+_LINE = LINE_BYTES // 4
+"""In floats. An extra line between points keeps them from sharing a set of the cache."""
 _LEAST_PATCHES, _MOST_PATCHES = 24, 48
 
 
@@ -116,18 +118,14 @@ class Winograd(Kernel):
         places = []
         for (row, window), tap in zip(self._windows.items(), self._dot.axes, strict=False):
             # An overhanging patch repeats its last input, which only outputs past the end need.
-            first, last = (
-                corner[row] * window.stride,
-                (row.extent - 1) * window.stride + tap.extent - 1,
-            )
+            first = corner[row] * window.stride
+            last = (row.extent - 1) * window.stride + tap.extent - 1
             count = window.transform.inputs
             places.append([{row: 0, tap: minimum(first + n, last)} for n in range(count)])
         for channel in code.sweep(self._channel.extent, self._lanes):
             patch = []
             for parts in itertools.product(*places):
-                point = (
-                    corner | {self._channel: channel} | {a: i for p in parts for a, i in p.items()}
-                )
+                point = reduce(or_, parts, corner | {self._channel: channel})
                 value = code.value(substitute(self._dot.operands[0], point))
                 patch.append(value.broadcast(lanes_in(channel)))
             entered = _applied([each.entering for each in self._transforms], patch)

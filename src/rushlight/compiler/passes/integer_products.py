@@ -25,7 +25,7 @@ from rushlight.compiler.ir.expression import (
     reduce_over,
     where,
 )
-from rushlight.compiler.ir.graph import Formula, Method, Packing, Tensor, Tiling
+from rushlight.compiler.ir.graph import Formula, Method, Packing, Tensor
 from rushlight.compiler.ir.index import (
     Axis,
     Index,
@@ -46,10 +46,17 @@ from rushlight.compiler.ir.quantization import (
     number,
 )
 from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.kernels.arrangement import split
 from rushlight.compiler.kernels.tile import best_tiling, roles
 from rushlight.compiler.language.dot import WIDENING_DEPTH, as_start, packed_place
-from rushlight.compiler.passes.packing import packed, panel_column, side_tensor, tabulated
+from rushlight.compiler.passes.packing import (
+    packed,
+    panel_column,
+    side_tensor,
+    tabulated,
+    untiled_products,
+)
 from rushlight.compiler.passes.sparsity import sparse_tiling
 from rushlight.compiler.target import Dot, Target
 
@@ -63,14 +70,7 @@ _SPARSE_ROWS = 24
 
 
 def multiply_integers(method: Method, target: Target) -> None:
-    for tensor in method.tensors:
-        formula = tensor.formula
-        if formula is None or len(formula.reductions) != 1:
-            continue
-        (dot,) = formula.reductions
-        # A constant may be folded on another processor, which lacks the target's instruction.
-        if dot.reducer is not DOT or tensor.constant:
-            continue
+    for tensor, formula, dot in untiled_products(method):
         depth, operands = split(dot.axes, dot.operands)
         left, right = map(as_dequantized, operands)
         if left is None or right is None or not (_is_bytes(left) and _is_bytes(right)):

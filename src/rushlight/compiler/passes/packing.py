@@ -1,15 +1,33 @@
-"""Tensors that a pass adds beside a formula. Each folds away when it depends only on weights."""
+"""What the passes that tile products share: chiefly, the tensors that they add beside a formula.
 
-from collections.abc import Callable, Sequence
+Each of those folds away when it depends only on weights.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 from rushlight.compiler.dtypes import DType
-from rushlight.compiler.ir.expression import Expr, Load
-from rushlight.compiler.ir.graph import Packing, Tensor, compute
+from rushlight.compiler.ir.expression import DOT, Expr, Load, Reduce
+from rushlight.compiler.ir.graph import Formula, Method, Packing, Tensor, compute
 from rushlight.compiler.ir.index import Axis, Index, ceil_divide, minimum
 from rushlight.compiler.ir.quantization import arguments_of, as_dequantized, centre, centre_whole
 from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.language.halves import convert
 from rushlight.compiler.passes.constants import depends_on_sizes
+
+
+def untiled_reductions(method: Method) -> Iterator[tuple[Tensor, Formula, Reduce]]:
+    """The tensors that have one reduction, and no tile for it yet."""
+    for tensor in method.tensors:
+        formula = tensor.formula
+        if formula is not None and len(formula.reductions) == 1 and not formula.tilings:
+            yield tensor, formula, formula.reductions[0]
+
+
+def untiled_products(method: Method) -> Iterator[tuple[Tensor, Formula, Reduce]]:
+    """Not those of constants, which may be folded on another processor than the target."""
+    for tensor, formula, reduction in untiled_reductions(method):
+        if reduction.reducer is DOT and not tensor.constant:
+            yield tensor, formula, reduction
 
 
 def side_tensor(

@@ -13,13 +13,14 @@ from rushlight.compiler.ir.expression import (
     reduce,
     reduce_over,
 )
-from rushlight.compiler.ir.graph import Assembly, Formula, Method, Tensor, Tiling
+from rushlight.compiler.ir.graph import Assembly, Formula, Method, Tensor
 from rushlight.compiler.ir.index import Index, ceil_divide, product, upper
 from rushlight.compiler.ir.quantization import arguments_of, number
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.kernels.sparse_product import WORDS_IN_MASK
 from rushlight.compiler.kernels.tile import roles
 from rushlight.compiler.language import values
-from rushlight.compiler.passes.packing import packed, side_tensor
+from rushlight.compiler.passes.packing import packed, side_tensor, untiled_products
 from rushlight.compiler.target import Target
 
 _DENSITY = 0.5
@@ -30,12 +31,8 @@ _WORTHWHILE = 0.85
 
 
 def skip_zeros(method: Method, target: Target) -> None:
-    for tensor in method.tensors:
-        formula = tensor.formula
-        if formula is None or tensor.constant or formula.tilings or len(formula.reductions) != 1:
-            continue
-        (dot,) = formula.reductions
-        if dot.reducer is DOT and (choice := _choice(formula, dot, target)):
+    for tensor, formula, dot in untiled_products(method):
+        if choice := _choice(formula, dot, target):
             tensor.definition = _sparse(tensor, formula, dot, choice[1], target.lanes)
     method.tidy()
 
@@ -51,6 +48,8 @@ def sparse_tiling(words: Index, width: Index, target: Target) -> tuple[float, Ti
     if not target.skips_zeros or not isinstance(words, int) or not isinstance(width, int):
         return None
     dense = words * -(-width // target.lanes) / 2
+    if not dense:
+        return None
 
     def share(vectors: int) -> float:
         # Each multiply-add loads its own weights, two a cycle, and waits four for the one before.
@@ -59,12 +58,8 @@ def sparse_tiling(words: Index, width: Index, target: Target) -> tuple[float, Ti
         return -(-width // (vectors * target.lanes)) * row / dense
 
     most = min(target.registers - 4, _FIRST_LEVEL_BYTES // (WORDS_IN_MASK * 4 * target.lanes))
-    best = (
-        min(range(1, most + 1), key=lambda vectors: share(vectors) + 0.01 * vectors) if dense else 0
-    )
-    return (
-        (share(best), Tiling(1, best, sparse=True)) if best and share(best) < _WORTHWHILE else None
-    )
+    best = min(range(1, most + 1), key=lambda vectors: share(vectors) + 0.01 * vectors)
+    return (share(best), Tiling(1, best, sparse=True)) if share(best) < _WORTHWHILE else None
 
 
 def _choice(formula: Formula, dot: Reduce, target: Target) -> tuple[float, Tiling] | None:

@@ -9,12 +9,13 @@ from functools import partial
 from rushlight.compiler.dtypes import BOOL
 from rushlight.compiler.ir import term
 from rushlight.compiler.ir.expression import ATTEND, ATTEND_OR_ZERO, DOT, Reduce, reduce_over
-from rushlight.compiler.ir.graph import Formula, Method, Tensor, Tiling
+from rushlight.compiler.ir.graph import Formula, Method, Tensor
 from rushlight.compiler.ir.index import Axis, Quotient, product, upper
 from rushlight.compiler.ir.term import find, substitute
+from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.kernels.arrangement import split
 from rushlight.compiler.kernels.tile import MOST_ROWS, best_tiling, cycles, roles
-from rushlight.compiler.passes.packing import packed
+from rushlight.compiler.passes.packing import packed, untiled_reductions
 from rushlight.compiler.target import Target
 
 _ROWS_TO_HIDE_LOADS = 3
@@ -22,14 +23,11 @@ _ROWS_TO_HIDE_LOADS = 3
 
 
 def tile_products(method: Method, target: Target) -> None:
-    for tensor in method.tensors:
-        formula = tensor.formula
-        if formula is not None and len(formula.reductions) == 1 and not formula.tilings:
-            (reduction,) = formula.reductions
-            if reduction.reducer is DOT and reduction.dtype != BOOL:
-                tensor.definition = _tile_product(tensor, formula, reduction, target)
-            elif reduction.reducer in (ATTEND, ATTEND_OR_ZERO):
-                tensor.definition = _tile_attention(formula, target)
+    for tensor, formula, reduction in untiled_reductions(method):
+        if reduction.reducer is DOT and reduction.dtype != BOOL:
+            tensor.definition = _tile_product(tensor, formula, reduction, target)
+        elif reduction.reducer in (ATTEND, ATTEND_OR_ZERO):
+            tensor.definition = _tile_attention(formula, target)
     method.tidy()
 
 
@@ -57,10 +55,8 @@ def _tile_attention(formula: Formula, target: Target) -> Formula:
     assert column is not None
     count = product(axis.extent for axis in rows)
     widths = key.extent, column.extent
-    depths = (
-        upper(dot.axes[0].extent),
-        upper(key.extent) / (1 if isinstance(key.extent, int) else 2),
-    )
+    expected_keys = key.extent if isinstance(key.extent, int) else upper(key.extent) / 2
+    depths = upper(dot.axes[0].extent), expected_keys
 
     def both(tilings: tuple[Tiling, ...]) -> float:
         parts = zip(tilings, widths, depths, strict=True)
@@ -78,12 +74,8 @@ def _by_shared_heads(formula: Formula) -> Formula:
     """Split off the heads that share keys and values, so that they become rows of one tile."""
     for quotient in find(Quotient, formula.reductions[0].operands[1]):
         heads, group = quotient.args
-        if (
-            heads in formula.axes[:-1]
-            and isinstance(group, int)
-            and heads.extent % group == 0
-            and heads.extent != group
-        ):
+        is_proper = isinstance(group, int) and heads in formula.axes[:-1] and heads.extent != group
+        if is_proper and heads.extent % group == 0:
             parts = Axis(f"{heads}a", heads.extent // group), Axis(f"{heads}b", group)
             at = formula.axes.index(heads)
             axes = (*formula.axes[:at], *parts, *formula.axes[at + 1 :])

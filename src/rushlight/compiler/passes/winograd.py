@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rushlight.compiler.dtypes import FLOAT32
 from rushlight.compiler.ir import term
 from rushlight.compiler.ir.expression import DOT, Expr, Load, Reduce, as_expr, reduce_over, where
-from rushlight.compiler.ir.graph import Formula, Method, Tensor, Tiling, Transformed
+from rushlight.compiler.ir.graph import Formula, Method, Tensor
 from rushlight.compiler.ir.index import (
     Axis,
     Index,
@@ -22,9 +22,10 @@ from rushlight.compiler.ir.index import (
     upper,
 )
 from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.ir.tiling import Tiling, Transformed
 from rushlight.compiler.ir.transforms import transform
 from rushlight.compiler.kernels.tile import best_tiling, roles
-from rushlight.compiler.passes.packing import packed, side_tensor
+from rushlight.compiler.passes.packing import packed, side_tensor, untiled_products
 from rushlight.compiler.passes.sparsity import share_of_cycles
 from rushlight.compiler.target import Target
 
@@ -45,12 +46,8 @@ class _Window(NamedTuple):
 def use_winograd(method: Method, target: Target) -> None:
     if target.bare_metal:  # the weights would grow, in a flash that has no room
         return
-    for tensor in method.tensors:
-        formula = tensor.formula
-        if formula is None or tensor.constant or formula.tilings or len(formula.reductions) != 1:
-            continue
-        (dot,) = formula.reductions
-        if dot.reducer is DOT and dot.dtype == FLOAT32 and len(dot.axes) in (2, 3):
+    for tensor, formula, dot in untiled_products(method):
+        if dot.dtype == FLOAT32 and len(dot.axes) in (2, 3):
             tensor.definition = _Convolution(tensor, formula, dot, target).rewritten() or formula
     method.tidy()
 
