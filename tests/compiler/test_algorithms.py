@@ -155,3 +155,20 @@ def test_a_margin_as_wide_as_what_it_pads_is_no_rotation(margins):
         return x + nn.functional.pad(torch.ones(x.shape[0], 8), margins)
 
     check(padded, torch.randn(5, 16), dynamic=[{0: Dim("rows", max=9)}])
+
+
+class LearnedQueries(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.queries, self.layer = nn.Parameter(torch.randn(32, 32)), nn.Linear(32, 256)
+
+    def forward(self, x):
+        return self.layer(self.queries) + x
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int8-dynamic"])
+def test_an_integer_product_of_constants_that_is_too_large_to_fold(scheme):
+    model, x = LearnedQueries(), torch.randn(32, 256)
+    options = {"calibration": [(x,)]} if scheme == "int8" else {}
+    program = exported(model, x, quantize=scheme, **options)
+    assert_matches(rushlight.load(program)(x), model(x), 0.02)

@@ -100,6 +100,9 @@ def _without_nan(body: Expr) -> Expr:
 
 
 def _is_fixed(expr: Expr) -> bool:
+    """Whether it may be computed at load. A product stays with its tile, even one of constants."""
+    if find(Reduce, expr):
+        return False
     loads = find(Load, expr)
     return all(load.tensor.constant for load in loads) and (bool(loads) or not expr.free)
 
