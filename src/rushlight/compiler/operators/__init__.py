@@ -23,6 +23,7 @@ from rushlight.compiler.operators import (  # noqa: F401 (importing a family reg
     patterns,
     pooling,
     quantized,
+    quantized_weights,
     randomness,
     reductions,
     resizing,

@@ -12,24 +12,21 @@ from rushlight.compiler.ir.expression import (
     Expr,
     Operand,
     apply,
-    as_expr,
     cast,
     reduce,
 )
 from rushlight.compiler.ir.graph import Shape, Tensor, compute
 from rushlight.compiler.ir.index import Index, flatten, product, unflatten
-from rushlight.compiler.ir.quantization import dequantized, nibble, quantized, round_within
-from rushlight.compiler.language.values import Value, at_least
+from rushlight.compiler.ir.quantization import dequantized, quantized, round_within
+from rushlight.compiler.language.values import at_least
 from rushlight.compiler.operators.conditions import (
-    checked_index,
     dimension,
     require,
     require_equal,
 )
 from rushlight.compiler.operators.elementwise import Scalar, dtype_named, elementwise
-from rushlight.compiler.operators.linear import linear, matrix_product
 from rushlight.compiler.operators.registry import Declared, operator
-from rushlight.compiler.operators.views import converted, reshape
+from rushlight.compiler.operators.views import reshape
 
 Parameter: TypeAlias = "Tensor | Scalar | None"
 Blocks: TypeAlias = "Sequence[Index | None]"
@@ -41,7 +38,7 @@ _EPSILON = float(np.finfo(np.float32).eps)
 _SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 
 
-def _decomposed(*names: str) -> Callable:
+def decomposed(*names: str) -> Callable:
     return operator(*(f"quantized_decomposed::{name}" for name in names))
 
 
@@ -58,7 +55,7 @@ def _grid(shape: Shape, blocks: Blocks) -> Shape:
     )
 
 
-def _by_element(parameter: Parameter, shape: Shape, blocks: Blocks) -> Callable[..., Operand]:
+def by_element(parameter: Parameter, shape: Shape, blocks: Blocks) -> Callable[..., Operand]:
     """A function from an element's indices to its block's scale or zero point."""
     grid = _grid(shape, blocks)
     if not isinstance(parameter, Tensor):
@@ -120,7 +117,7 @@ def quantize(
 ) -> Tensor:
     require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
     limits = _limits(dtype, least, greatest)
-    scales, zeros = (_by_element(each, x.shape, blocks) for each in (scale, zero))
+    scales, zeros = (by_element(each, x.shape, blocks) for each in (scale, zero))
     return compute(
         x.shape, dtype, lambda *i: quantized(x[i], scales(*i), zeros(*i), *limits, dtype)
     )
@@ -137,7 +134,7 @@ def dequantize(
 ) -> Tensor:
     least, greatest = _limits(x.dtype, least, greatest)
     four_bits = (least, greatest) in ((-8, 7), (-7, 7))
-    scales, zeros = (_by_element(each, x.shape, blocks) for each in (scale, zero))
+    scales, zeros = (by_element(each, x.shape, blocks) for each in (scale, zero))
     return compute(x.shape, dtype, lambda *i: dequantized(x[i], scales(*i), zeros(*i), four_bits))
 
 
@@ -145,7 +142,7 @@ def _register(direction: Callable[..., Tensor]) -> None:
     """Each operator's trailing arguments name types, which its result declares too."""
     name = direction.__name__
 
-    @_decomposed(f"{name}_per_tensor.out", f"{name}_per_tensor.Tensor_out")
+    @decomposed(f"{name}_per_tensor.out", f"{name}_per_tensor.Tensor_out")
     def per_tensor(
         x: Tensor,
         scale: Parameter,
@@ -157,7 +154,7 @@ def _register(direction: Callable[..., Tensor]) -> None:
     ) -> Tensor:
         return direction(x, _whole(x), scale, zero, least, greatest, out.dtype)
 
-    @_decomposed(f"{name}_per_channel.out")
+    @decomposed(f"{name}_per_channel.out")
     def per_channel(
         x: Tensor,
         scale: Tensor,
@@ -170,7 +167,7 @@ def _register(direction: Callable[..., Tensor]) -> None:
     ) -> Tensor:
         return direction(x, _channels(x, axis), scale, zero, least, greatest, out.dtype)
 
-    @_decomposed(f"{name}_per_token.out")
+    @decomposed(f"{name}_per_token.out")
     def per_token(
         x: Tensor,
         scale: Tensor,
@@ -182,7 +179,7 @@ def _register(direction: Callable[..., Tensor]) -> None:
     ) -> Tensor:
         return direction(x, _rows(x), scale, zero, least, greatest, out.dtype)
 
-    @_decomposed(f"{name}_per_channel_group.out")
+    @decomposed(f"{name}_per_channel_group.out")
     def per_group(
         x: Tensor,
         scale: Tensor,
@@ -253,23 +250,23 @@ def _symmetric(below: float, above: float, eps: float, zero: int) -> Rule:
     )
 
 
-@_decomposed("choose_qparams.Tensor_out")
+@decomposed("choose_qparams.Tensor_out")
 def choose(x: Tensor, least: int, greatest: int, eps: float, dtype: int) -> list[Tensor]:
     return [reshape(p, (1,)) for p in _parameters(x, _whole(x), _asymmetric(least, greatest, eps))]
 
 
-@_decomposed("choose_qparams_symmetric.Tensor_out")
+@decomposed("choose_qparams_symmetric.Tensor_out")
 def choose_symmetric(x: Tensor, least: int, greatest: int, eps: float, dtype: int) -> list[Tensor]:
     half, zero = (greatest - least) / 2, 128 if dtype_named(dtype, INT8) == UINT8 else 0
     return [reshape(p, (1,)) for p in _parameters(x, _whole(x), _symmetric(half, half, eps, zero))]
 
 
-@_decomposed("choose_qparams_per_token.out")
+@decomposed("choose_qparams_per_token.out")
 def choose_per_token(x: Tensor, dtype: int) -> list[Tensor]:
     return _parameters(x, _rows(x), _symmetric(127, 127, 1e-5 / 127, 0))
 
 
-@_decomposed("choose_qparams_per_token_asymmetric.out")
+@decomposed("choose_qparams_per_token_asymmetric.out")
 def choose_per_token_asymmetric(x: Tensor, dtype: int) -> list[Tensor]:
     return _parameters(x, _rows(x), _asymmetric(-128, 127, _EPSILON))
 
@@ -319,80 +316,7 @@ def round_to_int8(x: Tensor, group: int) -> Tensor:
     return dequantize(stored, blocks, scales, None)
 
 
-def _by_groups(
-    shape: Shape,
-    stored: Callable[[Index, Index], Expr],
-    scales: Tensor,
-    zeros: Tensor | None,
-    dtype: DType,
-    four_bits: bool = False,
-) -> Tensor:
-    """A matrix with a scale for each row, or for each of a row's equal groups."""
-    require(scales.rank in (1, 2), f"the scales must have rank 1 or 2, not {scales.rank}")
-    groups, width = (*scales.shape, 1)[1], shape[1]
-    require(isinstance(groups, int) and groups > 0, "the scales need a fixed count of groups")
-    blocks = (1, width // groups)
-    scale, zero = (_by_element(each, shape, blocks) for each in (scales, zeros))
-    return compute(shape, dtype, lambda *i: dequantized(stored(*i), scale(*i), zero(*i), four_bits))
-
-
-def _unpacked_shape(packed: Tensor, per_byte: int) -> Shape:
-    require(packed.rank == 2, f"the weights must have rank 2, not {packed.rank}")
-    wanted = (UINT8,) if per_byte > 1 else (INT8, UINT8)
-    require(packed.dtype in wanted, f"the weights must be {wanted[0]}, not {packed.dtype}")
-    return packed.shape[0], packed.shape[1] * per_byte
-
-
-@operator("rushlight::dequantize_int4.out")
-def dequantize_int4(packed: Tensor, scales: Tensor) -> Tensor:
-    """Each byte holds two values plus 8, the even column in its low half."""
-    return _by_groups(
-        _unpacked_shape(packed, 2),
-        lambda row, column: nibble(packed[row, column // 2], column % 2),
-        *(scales, None, FLOAT32),
-        four_bits=True,
-    )
-
-
-def _two_bits(byte: Value, shift: Value) -> Value:
-    return ((byte >> shift.astype(byte.dtype)) & 3).astype(INT8) - 2
-
-
-def _register_embedding(name: str, per_byte: int, unpack: Callable[[Expr, Index], Expr]) -> None:
-    @_decomposed(f"embedding_{name}.out", f"embedding_{name}.dtype_out")
-    def look_up(
-        packed: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None,
-        least: int,
-        greatest: int,
-        ids: Tensor,
-        dtype: int | None = None,
-        *,
-        out: Declared,
-    ) -> Tensor:
-        table = _by_groups(
-            _unpacked_shape(packed, per_byte),
-            lambda row, column: unpack(packed[row, column // per_byte], column % per_byte),
-            *(scales, zeros, out.dtype),
-            four_bits=per_byte == 2,
-        )
-        rows, width = table.shape
-        return compute(
-            (*ids.shape, width),
-            out.dtype,
-            lambda *i: table.inlined((checked_index(ids[i[:-1]], rows), i[-1])),
-        )
-
-
-_register_embedding("byte", 1, lambda byte, part: byte)
-_register_embedding("4bit", 2, lambda byte, part: nibble(byte, 1 - part))
-_register_embedding(
-    "2bit", 4, lambda byte, part: apply(_two_bits, byte, as_expr(part * 2), dtype=INT8)
-)
-
-
-@_decomposed("add.out")
+@decomposed("add.out")
 def add(
     a: Tensor,
     a_scale: float,
@@ -413,18 +337,3 @@ def add(
     second = dequantize(b, _whole(b), b_scale, b_zero, b_least, b_greatest)
     total = elementwise(Expr.__add__, first, second, dtype=FLOAT32)
     return quantize(total, _whole(total), scale, zero, least, greatest, a.dtype)
-
-
-@_decomposed("mixed_linear.out")
-def mixed_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None, dtype: int | None
-) -> Tensor:
-    matrix = _by_groups(_unpacked_shape(weight, 1), lambda *i: weight[i], scales, zeros, x.dtype)
-    return converted(linear(x, matrix, None), dtype_named(dtype, x.dtype))
-
-
-@_decomposed("mixed_mm.out")
-def mixed_product(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    """The scales belong to the weight's rows, which the product sums over."""
-    matrix = _by_groups(_unpacked_shape(weight, 1), lambda *i: weight[i], scales, zeros, x.dtype)
-    return matrix_product(x, matrix)

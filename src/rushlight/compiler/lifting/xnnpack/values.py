@@ -13,9 +13,9 @@ from rushlight.compiler.operators.quantized import (
     Parameter,
     choose_per_block,
     dequantize,
-    dequantize_int4,
     quantize,
 )
+from rushlight.compiler.operators.quantized_weights import dequantize_int4
 from rushlight.compiler.operators.views import converted, narrow, reshape
 from rushlight.formats.scalar_types import ScalarType, byte_size, numpy_dtype
 from rushlight.formats.xnnpack.graph import (
