@@ -22,7 +22,7 @@ _LOOKALIKES = {
     rb"\x1f\x8b\x08|\xfd7zXZ|\x28\xb5\x2f\xfd": ("a compressed file", "unpack it first"),
     rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": ("an ONNX file", _EXPORT),
     rb"\0{64}": ("blank at its start, like an unfinished download", _AGAIN),
-    rb"[\t\n\r -~]+\Z": ("text, such as a server's error message", _AGAIN),
+    rb"[\t\n\r -~]{8,}\Z": ("text, such as a server's error message", _AGAIN),
 }
 
 
