@@ -29,7 +29,7 @@ MISTAKES = {
     "a web page.*download it again": lambda: b"<!DOCTYPE html>\n<html><title>404</title></html>",
     "a web page": lambda: "\ufeff\r\n<HTML><body>Zugriff verweigert für Sie".encode(),
     "text, such as a server's error": lambda: b'{"error": "Invalid username or password."}',
-    "text": lambda: b"Gone\n",
+    "text": lambda: b"404: Not Found\n",
     "empty": lambda: b"",
     "blank at its start": lambda: bytes(5000),
     "an ONNX file": lambda: b"\x08\x0a\x12\x07pytorch\x1a\x052.9.0:\x93\x01",
