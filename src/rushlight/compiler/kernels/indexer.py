@@ -3,9 +3,9 @@
 Each part of a term is computed once, in the outermost loop that determines it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 from operator import add, mul
 from typing import Any
 
@@ -24,17 +24,19 @@ from rushlight.compiler.ir.index import (
     upper,
 )
 from rushlight.compiler.ir.term import Term
-from rushlight.compiler.kernels.lanes import Lane, lane
+from rushlight.compiler.kernels.lanes import Lane, lane, lane_of
 from rushlight.compiler.language import values
 from rushlight.compiler.language.function import Function, Scope
 from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.language.values import Value
 
+_UNROLLED_VECTORS = 4
+
 
 class Indexer:
     def __init__(self, function: Function, context: Pointer) -> None:
         self.function, self._context = function, context
-        self._root = function.scope
+        self._root = self._fence = function.scope
         self._scopes: dict[Term, Scope] = {}
         self._values: dict[Term, Value] = {}
 
@@ -117,6 +119,40 @@ class Indexer:
                 )
                 yield whole * lanes + within
 
+    def panel(
+        self, extent: Index, lanes: int, vectors: int, number: Index
+    ) -> Iterator[tuple[Index, Callable[[], Iterator[Index]]]]:
+        """Where a panel starts and what sweeps it, in one branch if it is whole and one if not.
+
+        Branching here spares each row of a tile from finding out where the axis ends.
+        """
+        width = lanes * vectors
+        spares_flash = self.function.target.bare_metal and extent % width != 0
+        if not isinstance(extent, int) or spares_flash:
+            swept = partial(self.sweep, extent, lanes, number * vectors, (number + 1) * vectors)
+            yield number * width, swept
+            return
+        whole, rest = divmod(extent, width)
+
+        def columns(first: Index, count: int) -> Iterator[Index]:
+            return (first + each for each in self.sweep(count, lanes, unrolled=_UNROLLED_VECTORS))
+
+        if not (whole and rest):
+            yield number * width, partial(columns, number * width, rest or width)
+            return
+        with self.function.when(self.word(number) < whole):
+            first = self.bind(self.word(number), whole) * width
+            yield first, partial(columns, first, width)
+        with self.function.when(self.word(number) >= whole):
+            yield whole * width, partial(columns, whole * width, rest)
+
+    @contextmanager
+    def fenced(self) -> Iterator[None]:
+        """No vector is computed before this point, where it would take a register from a tile."""
+        known, self._fence = dict(self._values), self.function.scope
+        yield
+        self._values, self._fence = known, self._root
+
     def value(self, term: "Term | int | Value") -> Value:
         if not isinstance(term, Term):
             return (
@@ -144,7 +180,8 @@ class Indexer:
 
     def _scope(self, term: Term) -> Scope:
         scopes = (self._scopes.get(variable, self._root) for variable in term.free)
-        return max(scopes, key=lambda scope: scope.depth, default=self._root)
+        earliest = self._fence if lane_of(term) else self._root
+        return max((earliest, *scopes), key=lambda scope: scope.depth)
 
     def _peel(self, index: Index) -> tuple[Index, Index]:
         """Two addends: the second is the constant, or else the terms of the innermost loop."""

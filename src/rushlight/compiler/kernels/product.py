@@ -114,14 +114,15 @@ class Product(Kernel):
         multiply_panel = self._multiplier(code, batch, first_row, scratch, fetch)
         with code.loop(self._panels, first, minimum(first + self._block, self._panels)) as panel:
             tile = multiply_panel(panel)
-            if self._finishes_in_registers():
-                columns = column_vectors(panel, self._tiling.vectors, self._lanes)
-                for number, sums in enumerate(tile):
-                    row = self._row(batch, first_row + number)
-                    for column, total in zip(columns, sums, strict=True):
-                        self._finish(code, row | {self._column: column}, total)
-            else:
-                self._finish_row_by_row(code, tile, batch, first_row, panel)
+            with code.fenced():
+                if self._finishes_in_registers():
+                    columns = column_vectors(panel, self._tiling.vectors, self._lanes)
+                    for number, sums in enumerate(tile):
+                        row = self._row(batch, first_row + number)
+                        for column, total in zip(columns, sums, strict=True):
+                            self._finish(code, row | {self._column: column}, total)
+                else:
+                    self._finish_row_by_row(code, tile, batch, first_row, panel)
 
     def _multiplier(
         self, code: Evaluator, batch: Point, first_row: Index, scratch: Pointer, fetch: Fetch
@@ -182,15 +183,12 @@ class Product(Kernel):
         vectors = self._width // lanes
         sums = stack_array(code.function, self._dot.dtype, rows * self._width)
         spill(tile, sums, self._width)
-        with code.loop(rows) as number:
-            row = self._row(batch, first_row + number)
-            if extent % self._width == 0 and vectors <= 4:
-                columns = iter(column_vectors(panel, vectors, lanes))
-            else:
-                columns = code.sweep(extent, lanes, panel * vectors, (panel + 1) * vectors)
-            for column in columns:
-                total = code.read(sums, (number - panel) * self._width + column)
-                self._finish(code, row | {self._column: column}, total)
+        for first, columns in code.panel(extent, lanes, vectors, panel):
+            with code.loop(rows) as number:
+                row = self._row(batch, first_row + number)
+                for column in columns():
+                    total = code.read(sums, number * self._width + column - first)
+                    self._finish(code, row | {self._column: column}, total)
 
     def _finish(self, code: Evaluator, point: Point, total: Value) -> None:
         code.finish(self._nest.destination, self._nest.body, self._dot, total, point)

@@ -170,22 +170,20 @@ class Winograd(Kernel):
             patch = [(start + n * self._product_stride).load(lanes) for n in range(self._points)]
             left = _applied([each.leaving for each in self._transforms], patch)
             spill([[value] for value in left], code.address(outputs, vector * lanes), width)
-        with ExitStack() as loops:
-            within = {
-                row: loops.enter_context(
-                    code.loop(size, 0, minimum(row.extent - corner[row], size))
-                )
-                for row, size in self._steps.items()
-            }
-            point = corner | {row: corner[row] + step for row, step in within.items()}
-            first = flatten(list(within.values()), sizes) * width - panel * width
-            vectors = self._tiling.vectors
-            for column in code.sweep(
-                self._column.extent, lanes, panel * vectors, (panel + 1) * vectors
-            ):
-                total = self._exact(code, code.address(outputs, first + column), point, column)
-                point |= {self._column: column}
-                code.finish(self._nest.destination, self._nest.body, self._dot, total, point)
+        for first, columns in code.panel(self._column.extent, lanes, self._tiling.vectors, panel):
+            with ExitStack() as loops:
+                within = {
+                    row: loops.enter_context(
+                        code.loop(size, 0, minimum(row.extent - corner[row], size))
+                    )
+                    for row, size in self._steps.items()
+                }
+                point = corner | {row: corner[row] + step for row, step in within.items()}
+                place = flatten(list(within.values()), sizes) * width - first
+                for column in columns():
+                    total = self._exact(code, code.address(outputs, place + column), point, column)
+                    point |= {self._column: column}
+                    code.finish(self._nest.destination, self._nest.body, self._dot, total, point)
 
     def _exact(self, code: Evaluator, output: Pointer, point: Point, column: Index) -> Value:
         """The transforms spread NaN and infinity over a patch, so such sums are taken directly."""
