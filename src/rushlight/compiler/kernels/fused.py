@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.index import Index, Symbol, minimum, total
 from rushlight.compiler.ir.together import Bands, Carry
-from rushlight.compiler.kernels.blocks import even_part, helper_tasks
+from rushlight.compiler.kernels.blocks import even_part, helper_tasks, thread_count
 from rushlight.compiler.kernels.evaluator import Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.language.memory import Pointer
@@ -32,8 +32,8 @@ class Fused(Kernel):
     def __init__(self, fusion: Fusion, whole: Sequence[Kernel], target: Target) -> None:
         """`whole` are the kernels as they would be without bands."""
         self._fusion, count = fusion, fusion.bands.total
-        # Each run of bands computes its first border again, so there are few runs.
-        runs = helper_tasks(target) + 1
+        # Each run of bands computes its first border again, so there are few: two for each thread.
+        runs = minimum(helper_tasks(target) + 1, 2 * thread_count(target))
         self.tasks = [minimum(runs, count) if fusion.carries else count]
         self.work = total(each.work for each in whole)
         self.multiply_adds = total(each.multiply_adds for each in whole)
