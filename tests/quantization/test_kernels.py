@@ -96,7 +96,7 @@ def static_case(channels):
             Layer(conv(groups=8, stride=2, padding=2), (8, 1, 5, 5), asymmetric=True),
             integers(1, 8, 9, 9),
         ),
-        (Layer(with_residual, (12, 12, 1, 1)), integers(1, 12, 4, 5)),
+        (Layer(with_residual, (12, 12, 1, 1)), integers(1, 12, 12, 11)),
     ]
     model, inputs = Layers(layer for layer, _ in pairs), [x for _, x in pairs]
     expected = model(*inputs)
@@ -111,7 +111,7 @@ def assert_within_one_step(actual, expected):
 
 @pytest.mark.parametrize("name", MACHINES)
 def test_static_layers_are_within_one_step(name):
-    # Bochs 2.7 doubles the displacement of an EVEX vpinsrb or vpextrb, which odd remainders use.
+    # Bochs 2.7 misreads short displacements in EVEX vpinsrb and vpextrw, which remainders use.
     program, inputs, expected = static_case(18 if isinstance(MACHINES[name], Bochs) else 19)
     artifact, (results,) = run_on(MACHINES[name], RECORDS[name], program, [inputs])
     assert_within_one_step(results, expected)
