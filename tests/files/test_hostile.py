@@ -268,6 +268,13 @@ def test_a_transposed_convolution_needs_something_to_spread():
         rushlight.load(b.program(result))(X[None, None, :0], X[None, None, :4])
 
 
+def test_a_part_that_lacks_the_joined_axis_is_refused():
+    b = Builder()
+    result = b.call("cat.out", schema.TensorList([b.input(2, 3), b.input(2)]), 1, b.tensor(2, 4))
+    with pytest.raises(UnsupportedError, match="the ranks of the parts must match"):
+        rushlight.load(b.program(result))
+
+
 def test_scalars_have_no_axis_to_join():
     b = Builder()
     result = b.call("cat.out", schema.TensorList([b.input(), b.input(2)]), 0, b.tensor(3))

@@ -5,7 +5,12 @@ from functools import reduce
 
 from rushlight.compiler.ir.graph import Assembly, Shape, Tensor, private
 from rushlight.compiler.ir.index import Index, maximum
-from rushlight.compiler.operators.conditions import dimension, require, require_same_shape
+from rushlight.compiler.operators.conditions import (
+    dimension,
+    require,
+    require_equal,
+    require_same_shape,
+)
 from rushlight.compiler.operators.creation import filled
 from rushlight.compiler.operators.elementwise import Scalar, promoted
 from rushlight.compiler.operators.registry import operator
@@ -33,6 +38,7 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     dim = dimension(dim, first.rank)
     pieces, end = [], 0
     for part in parts:
+        require_equal(part.rank, first.rank, "the ranks of the parts")
         require_same_shape(replaced(part.shape, dim, 0), replaced(first.shape, dim, 0), "the parts")
         pieces.append((converted(part, dtype), replaced((0,) * first.rank, dim, end)))
         end += part.shape[dim]  # type: ignore[assignment]
