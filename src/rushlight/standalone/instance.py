@@ -4,7 +4,7 @@ import math
 from enum import IntEnum
 
 from rushlight.compiler.artifact import ALIGNMENT, Port, Slot, State
-from rushlight.compiler.passes.memory import aligned
+from rushlight.formats.container import round_up
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.state import identity
 from rushlight.standalone.interface import Call, Interface
@@ -45,7 +45,7 @@ class Layout:
         """What the caller provides, at an address that is a multiple of 8."""
 
     def _take(self, size: int) -> int:
-        start, self._end = self._end, self._end + aligned(size)
+        start, self._end = self._end, self._end + round_up(size, ALIGNMENT)
         return start
 
     @property
@@ -68,4 +68,4 @@ def _spared(call: Call) -> list[Port]:
 
 
 def _room(port: Port) -> int:
-    return aligned(math.prod(port.shape) * dtype_named(port.dtype or "").itemsize)
+    return round_up(math.prod(port.shape) * dtype_named(port.dtype or "").itemsize, ALIGNMENT)

@@ -32,8 +32,9 @@ from rushlight.compiler.kernels.nest import Lowering
 from rushlight.compiler.language.function import Function
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value
-from rushlight.compiler.passes.memory import Arena, aligned, weights_of
+from rushlight.compiler.passes.memory import Arena, weights_of
 from rushlight.compiler.target import Target
+from rushlight.formats.container import round_up
 
 # Instructions, below which handing work to another core costs more than it saves.
 _WORTH_THREADS = 8000
@@ -188,7 +189,7 @@ class _EntryWriter:
             symbol=self._symbol,
             slots=method.slots,
             arena_bytes=self._arena.size,
-            scratch_bytes=aligned(scratch_bytes, self._emitter.target.alignment),
+            scratch_bytes=round_up(scratch_bytes, self._emitter.target.alignment),
             problems=tuple(self._problems),
             callbacks=tuple(self._callbacks),
             signature=method.signature,

@@ -2,17 +2,8 @@
 
 from collections.abc import Sequence
 
-from llvmlite import ir
-
-from rushlight.compiler.dtypes import INT32, INT64
-from rushlight.compiler.language.values import Value, llvm_type, vector
-
-
-def mixed(first: Value, second: Value, numbers: Sequence[int]) -> Value:
-    """The given lanes of two vectors, counting on from the first into the second."""
-    mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
-    picked = first.function.builder.shuffle_vector(first.llvm, second.llvm, mask)
-    return Value(first.function, picked, first.dtype, len(numbers))
+from rushlight.compiler.dtypes import INT64
+from rushlight.compiler.language.values import Value, llvm_type, mixed, vector
 
 
 def as_bits(flags: Value) -> Value:

@@ -208,9 +208,7 @@ class Value:
         """The given lanes, as a vector."""
         if len(numbers) == 1:
             return self.lane(numbers[0])
-        mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
-        picked = self.function.builder.shuffle_vector(self.llvm, self.llvm, mask)
-        return Value(self.function, picked, self.dtype, len(numbers))
+        return mixed(self, self, numbers)
 
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combine all lanes into a scalar."""
@@ -257,6 +255,13 @@ def vector(elements: Sequence[Value]) -> Value:
     return Value(first.function, result, first.dtype, len(elements))
 
 
+def mixed(first: Value, second: Value, numbers: Sequence[int]) -> Value:
+    """The given lanes of two vectors, counting on from the first into the second."""
+    mask = ir.Constant(llvm_type(INT32, len(numbers)), list(numbers))
+    picked = first.function.builder.shuffle_vector(first.llvm, second.llvm, mask)
+    return Value(first.function, picked, first.dtype, len(numbers))
+
+
 def _unpaired(z: Value) -> Value:
     """Complex numbers as twice as many lanes of floats, in the order of memory."""
     dtype, lanes = real_type(z.dtype), 2 * z.lanes
@@ -280,9 +285,7 @@ def joined(real: Operand, imaginary: Operand) -> Value:
     if x.lanes == 1:
         return _paired(vector([x, y]))
     order = [lane + side * x.lanes for lane in range(x.lanes) for side in range(2)]
-    mask = ir.Constant(llvm_type(INT32, len(order)), order)
-    mixed = x.function.builder.shuffle_vector(x.llvm, y.llvm, mask)
-    return _paired(Value(x.function, mixed, x.dtype, len(order)))
+    return _paired(mixed(x, y, order))
 
 
 def _complex_arithmetic(instruction: str, left: Value, right: Value) -> Value:

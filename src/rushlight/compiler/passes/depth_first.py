@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from rushlight.compiler.artifact import Slot
+from rushlight.compiler.artifact import ALIGNMENT, Slot
 from rushlight.compiler.ir.graph import Buffer, Method, Step, Tensor
 from rushlight.compiler.ir.index import ceil_divide
 from rushlight.compiler.ir.together import Bands, Carry, Together
 from rushlight.compiler.passes.bands import Chain, buffer_of, chain_of, one_band
-from rushlight.compiler.passes.memory import aligned, lifetimes
+from rushlight.compiler.passes.memory import lifetimes
 from rushlight.compiler.target import Target
+from rushlight.formats.container import round_up
 
 _MOST_WINDOWS = 2
 _LEAST_ROWS = 8
@@ -83,5 +84,5 @@ def _sliding(chain: Chain, height: int) -> Together:
         window.slot, window.offset = Slot.SCRATCH, end
         if window.size > shift:
             carries.append(Carry(end, shift, window.size - shift))
-        end += aligned(window.size)
+        end += round_up(window.size, ALIGNMENT)
     return Together(chain.tensors, tuple(parts), bands, tuple(carries), end)

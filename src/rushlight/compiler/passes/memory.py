@@ -7,17 +7,14 @@ from heapq import heappop, heappush
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
-from rushlight.compiler.artifact import ALIGNMENT, Slot
+from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.graph import Buffer, Jump, Label, Method, Step, Store, Tensor
 from rushlight.compiler.kernels.choice import Chooser
 from rushlight.compiler.kernels.footprints import Leeway, leeway
+from rushlight.formats.container import round_up
 
 # The sum of the buffers' lifetimes, in steps, beyond which comparing them in pairs costs too much.
 _CROWDED = 1_000_000
-
-
-def aligned(size: int, alignment: int = ALIGNMENT) -> int:
-    return -(-size // alignment) * alignment
 
 
 def _buffers(tensors: Iterable[Tensor]) -> list[Buffer]:
@@ -37,7 +34,7 @@ def plan_weights(methods: list[Method], alignment: int) -> int:
     end = 0
     for buffer in dict.fromkeys(each for method in methods for each in weights_of(method)):
         buffer.slot, buffer.offset = Slot.WEIGHTS, end
-        end += aligned(buffer.size, alignment)
+        end += round_up(buffer.size, alignment)
     return end
 
 
@@ -115,7 +112,7 @@ class Arena:
         """Give each buffer the place of a dead one of its size, or else a new one."""
         end, held = 0, defaultdict[int, list[tuple[int, int]]](list)
         for buffer in sorted(self.first, key=self.first.__getitem__):
-            places = held[size := aligned(buffer.size, self._alignment)]
+            places = held[size := round_up(buffer.size, self._alignment)]
             if places and places[0][0] < self.first[buffer]:
                 buffer.offset = heappop(places)[1]
             else:
@@ -197,7 +194,7 @@ class Arena:
             offset = 0
             for low, high in taken:
                 if low < offset < high:
-                    offset = aligned(int(high), self._alignment)
+                    offset = round_up(int(high), self._alignment)
             offsets[buffer] = offset
         end = max((offset + buffer.size for buffer, offset in offsets.items()), default=0)
-        return aligned(end, self._alignment), offsets
+        return round_up(end, self._alignment), offsets
