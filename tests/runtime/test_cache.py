@@ -10,6 +10,7 @@ import rushlight
 from rushlight.compiler import pipeline
 from rushlight.compiler.ir import graph
 from rushlight.runtime import cache, compiling
+from rushlight.runtime.model import load_uncached
 
 X = torch.arange(6.0)
 
@@ -40,6 +41,14 @@ def test_each_program_and_target_compiles_once(programs, compiles):
     assert len(compiles) == 2
     forced = rushlight.load(programs[0], target="baseline")
     assert len(compiles) == 2 + (forced.target != rushlight.load(programs[0]).target)
+
+
+def test_an_uncached_load_neither_writes_nor_reads_an_entry(programs, folder, compiles):
+    assert_matches(load_uncached(programs[0])(X), X + 1)
+    assert not folder.exists()
+    rushlight.load(programs[0])
+    load_uncached(programs[0])
+    assert len(compiles) == 3
 
 
 def test_a_warm_load_imports_neither_a_pass_nor_llvm(programs, folder, tmp_path):

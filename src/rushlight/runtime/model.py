@@ -54,3 +54,10 @@ def load(
     `limits` bounds what the program may ask for.
     """
     return Model(Program(source, data, threads, target, limits=limits))
+
+
+def load_uncached(
+    source: FileSource, threads: int | None = None, data: DataSources = None
+) -> Model:
+    """As `load`, for a program that will not be loaded again: it stays out of the compile cache."""
+    return Model(Program(source, data, threads, use_cache=False))

@@ -55,8 +55,10 @@ class Program:
         target: str | None = None,
         traced: bool = False,
         limits: Limits | None = None,
+        use_cache: bool = True,
     ) -> None:
         self._traced, self.limits = traced, chosen_limits(limits)
+        self._use_cache = use_cache
         self.threads, self.target = thread_count(threads), host_target(target)
         self._bytes, self.name = open_source(source, "the program")
         self.external = ExternalData(source, self._bytes, self.name, data)
@@ -135,7 +137,7 @@ class Program:
     def _link(self) -> Executable:
         skip, shown = (os.environ.get(f"RUSHLIGHT_{name}", "") for name in ("SKIP", "SHOW"))
         with self.unchanged():
-            if skip or shown:
+            if skip or shown or not self._use_cache:
                 artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
             else:
                 options = self.target, self._traced, self.limits
