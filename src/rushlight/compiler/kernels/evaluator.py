@@ -26,7 +26,7 @@ from rushlight.compiler.ir.index import (
     stride_along,
     upper,
 )
-from rushlight.compiler.ir.term import Term, Variable, find, free, replace, substitute
+from rushlight.compiler.ir.term import Term, Variable, find, replace, substitute
 from rushlight.compiler.kernels.arrangement import by_pace, is_contiguous, merge, split
 from rushlight.compiler.kernels.indexer import Indexer
 from rushlight.compiler.kernels.lanes import lane, lane_of, lanes_in, widths
@@ -41,10 +41,11 @@ CHAINS = 4
 
 
 class Held(Expr, Variable):
-    """`Held(dtype, name, lane)`: a value that the kernel has computed itself."""
+    """`Held(dtype, name)`: a value that the kernel has computed itself."""
 
-    def _free(self) -> frozenset[Term]:
-        return frozenset((self,)) | free(self.args[2])
+
+class HeldLane(Expr):
+    """`HeldLane(dtype, held, lane)`: all of a held vector, or one lane once that is a number."""
 
 
 def accumulate(reduction: Reduce, total: Value, operands: Sequence[Value]) -> Value:
@@ -75,7 +76,8 @@ class Evaluator(Indexer):
         return inner
 
     def hold(self, value: Value) -> Expr:
-        return self._name(Held(value.dtype, object(), lane(value.lanes)), value)
+        held = self._name(Held(value.dtype, object()), value)
+        return HeldLane(value.dtype, held, lane(value.lanes))
 
     def store(self, destination: Read, value: Value) -> None:
         across = lane_of(destination)
@@ -125,6 +127,9 @@ class Evaluator(Indexer):
                 return term.function(*given)
             case Read():
                 return self.load(term)
+            case HeldLane():
+                held, position = self.value(term.args[1]), term.args[2]
+                return held.lane(position) if isinstance(position, int) else held
             case Reduce():
                 return self._reduce(term)
             case Position():
