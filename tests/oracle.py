@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from closeness import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rushlight
@@ -29,25 +30,16 @@ def exported(model, *inputs, dynamic=None, **options):
 
 
 def assert_matches(actual, expected, tolerance=None, least_scale=0.0):
-    """Floats may differ by a share of the largest finite value; NaN and infinities must agree."""
+    """Floats may differ by `tolerance` of their own size or of their tensor's ordinary scale."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected)
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs, f"result {number}"
             continue
-        theirs, allowed = theirs.detach(), 0.0
-        if theirs.numel() and (theirs.is_floating_point() or theirs.is_complex()):
-            largest = max(theirs.abs().nan_to_num(0, 0, 0).max().item(), least_scale)
-            allowed = largest * (tolerance or _TOLERANCE.get(theirs.real.dtype, 1e-5))
-        torch.testing.assert_close(
-            torch.as_tensor(ours),
-            theirs,
-            rtol=0,
-            atol=allowed,
-            equal_nan=True,
-            msg=lambda text, number=number: f"result {number}: {text}",
-        )
+        share = tolerance or _TOLERANCE.get(theirs.dtype.to_real(), 1e-5)
+        ours, theirs = torch.as_tensor(ours).detach(), theirs.detach()
+        assert_close(ours, theirs, share, share, least_scale, f"result {number}")
 
 
 def check(model, *inputs, dynamic=None, also=(), targets=(None,), tolerance=None, **options):

@@ -3,9 +3,10 @@
 import re
 
 import torch
+from closeness import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# Relative to each element, and to the greatest finite one.
+# Relative to each element, and to its tensor's ordinary scale.
 TOLERANCES = {
     torch.float64: (1e-7, 1e-9),
     torch.float32: (1e-4, 1e-5),
@@ -55,17 +56,22 @@ def _selection(case, results):
     return [values, x.gather(dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim))]
 
 
+def _overlaps(vectors):
+    """Shifted by one, since the zeros between unit vectors are only as exact as the ones."""
+    return vectors.mT @ vectors + 1
+
+
 def _singular_vectors(case, results):
     """They are fixed only up to sign, so compare what they multiply to."""
     u, s, v = results
     v, k = (v if case.info.name == "svd" else v.mT), s.shape[-1]
     product = u[..., :k] * s.unsqueeze(-2) @ v[..., :k].mT
-    return [s, product, u.mT @ u, v.mT @ v]
+    return [s, product, _overlaps(u), _overlaps(v)]
 
 
 def _eigenvectors(case, results):
     values, vectors = results
-    return [values, vectors * values.unsqueeze(-2) @ vectors.mT, vectors.mT @ vectors]
+    return [values, vectors * values.unsqueeze(-2) @ vectors.mT, _overlaps(vectors)]
 
 
 _INVARIANTS = {
@@ -80,13 +86,9 @@ def _assert_close(ours, theirs, least_precise):
     if not torch.is_tensor(theirs):
         assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
         return
-    relative, absolute = 0, 0
-    if theirs.is_floating_point() or theirs.is_complex():
-        types = theirs.dtype.to_real(), least_precise
-        relative, share = max(TOLERANCES.get(dtype, (0, 0)) for dtype in types)
-        wide = theirs.to(torch.cdouble if theirs.is_complex() else torch.double)
-        absolute = share * wide.abs().nan_to_num(0, 0, 0).max().item() if theirs.numel() else 0
-    torch.testing.assert_close(ours, theirs, rtol=relative, atol=absolute, equal_nan=True)
+    types = theirs.dtype.to_real(), least_precise
+    relative, share = max(TOLERANCES.get(dtype, (0, 0)) for dtype in types)
+    assert_close(ours, theirs, relative, share)
 
 
 def _assert_all_close(case, ours, theirs):

@@ -161,7 +161,8 @@ def test_a_matrix_that_cannot_be_factored_is_an_error(function, cause):
 def test_singular_vectors_of_a_deficient_matrix_are_orthonormal():
     def each(x):
         u, s, vh = torch.linalg.svd(x)
-        return s, u.mT @ u, vh @ vh.mT, u[..., :4] * s.unsqueeze(-2) @ vh
+        # The zeros are only as exact as the greatest values beside them, so they are shifted.
+        return s + s[..., :1], u.mT @ u + 1, vh @ vh.mT + 1, u[..., :4] * s.unsqueeze(-2) @ vh
 
     x = torch.randn(2, 6, 2, dtype=torch.float64) @ torch.randn(2, 2, 4, dtype=torch.float64)
     check(each, x, also=[(x * 0,), (x * 1e200,)])
