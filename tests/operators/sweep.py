@@ -3,22 +3,27 @@
     python tests/operators/sweep.py --journal sweep.jsonl [--samples 4] [--only REGEX]
 
 Many samples share one exported module, and a module that fails is divided until the cause is
-alone. Each module runs in a forked process, so a signal costs only that module. Verdicts go to
+alone. Modules run in forked processes, so a signal does not end the sweep. Verdicts go to
 the journal as they come, and a later run skips the samples that are in it.
 """
 
 import argparse
+import contextlib
+import gc
 import json
 import logging
+import math
 import multiprocessing
 import os
 import random
 import re
+import signal
 import sys
 import tempfile
 import warnings
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import torch
@@ -39,8 +44,12 @@ OTHER_TYPES = (
     *(torch.float64, torch.float16, torch.bfloat16, torch.bool),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
 )
-BATCH = 24
+BATCH = 96
+"""Samples in one module."""
+SHIFT = 10 * BATCH
+"""Samples in one process."""
 PATIENCE = 120
+"""Seconds of processor time for one module. A busy machine does not use them up."""
 
 
 @dataclass
@@ -74,20 +83,36 @@ def _owned(tensor):
     return tensor.detach().clone() if tensor.layout == torch.strided else tensor
 
 
-def cases_of(info, seed, samples, other_types, other_samples):
-    """`samples` in the operator's main type, and `other_samples` in each of some other types."""
-    chance = random.Random(f"{seed} {info.full_name}")
+def cases_of(info, dtype, seed, count):
+    torch.manual_seed(seed)
+    listed = list(enumerate(info.sample_inputs("cpu", dtype)))
+    random.Random(f"{seed} {info.full_name} {dtype}").shuffle(listed)
+    # In their own order, neighbours are alike, and so share kernels and fail together.
+    for number, sample in sorted(listed[:count]):
+        leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+        case = Case(info, dtype, number, tree, tree_map_only(torch.Tensor, _owned, leaves))
+        if is_deterministic(info, *case.arguments(case.tensors)):
+            yield case
+
+
+def types_of(info, seed, other_types):
+    """The operator's main type, which is float32 if it can be, and then some others."""
     types = [t for t in (torch.float32, *OTHER_TYPES) if t in info.supported_dtypes("cpu")]
-    others = chance.sample(types[1:], len(types[1:]))[:other_types]
-    for dtype in types[:1] + others:
-        torch.manual_seed(seed)
-        listed = list(enumerate(info.sample_inputs("cpu", dtype)))
-        random.Random(f"{seed} {info.full_name} {dtype}").shuffle(listed)
-        for number, sample in listed[: samples if dtype == types[0] else other_samples]:
-            leaves, tree = tree_flatten(((sample.input, *sample.args), sample.kwargs))
-            case = Case(info, dtype, number, tree, tree_map_only(torch.Tensor, _owned, leaves))
-            if is_deterministic(info, *case.arguments(case.tensors)):
-                yield case
+    others = random.Random(f"{seed} {info.full_name}").sample(types[1:], len(types[1:]))
+    return types[:1] + others[:other_types]
+
+
+def chosen_cases(options):
+    """Every operator in its main type comes first, so that a run cut short has seen them all."""
+    seed, (part, parts), chosen = options.seed, options.part, operators(options.only)
+    if options.operators:
+        chosen = random.Random(seed).sample(chosen, options.operators)
+    types = [types_of(info, seed, options.other_types) for info in chosen]
+    for turn, dtypes in enumerate(zip_longest(*types)):
+        count = options.other_samples if turn else options.samples
+        for place, (info, dtype) in enumerate(zip(chosen, dtypes, strict=True)):
+            if dtype and (place + turn) % parts == part:
+                yield from cases_of(info, dtype, seed, count)
 
 
 class Sample(torch.nn.Module):
@@ -173,52 +198,60 @@ def _runs_in_pytorch(program, cases):
 
 
 def _divided(keys, suspects):
+    """Each suspect alone, then the rest of its operator. Without suspects, each operator."""
     operators = {key.split()[0] for key in suspects}
     groups = defaultdict(list)
     for key in keys:
         name = key.split()[0]
-        groups[key if key in suspects else name if name in operators or not suspects else ""] += [
-            key
-        ]
-    return list(groups.values()) if len(groups) > 1 else [[key] for key in keys]
+        if key in suspects:
+            groups[key].append(key)
+        else:
+            groups[name if name in operators or not suspects else ""].append(key)
+    return list(groups.values()) if len(groups) > 1 else list(batches(keys, math.isqrt(len(keys))))
 
 
-def isolated(cases):
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sender.send(attempt(cases)))
-    child.start()
-    sender.close()
-    try:
-        if receiver.poll(PATIENCE):
-            return receiver.recv()
-    except EOFError:
-        pass
-    finally:
-        child.kill()
-        child.join()
-    if len(cases) > 1:
-        return {}, _divided([case.key for case in cases], set())
-    return {cases[0].key: (CRASHED, f"the process ended with {child.exitcode}")}, []
-
-
-def judge(cases, run=isolated):
-    """Yield (key, verdict, detail) for each case."""
+def judge(cases):
+    """Yield (key, verdict, detail) for each case. A signal ends a module that takes too long."""
     by_key = {case.key: case for case in cases}
-    pending = [list(by_key)] if cases else []
+    pending = list(batches(by_key, BATCH))[::-1]
     while pending:
-        verdicts, groups = run([by_key[key] for key in pending.pop()])
+        signal.setitimer(signal.ITIMER_PROF, PATIENCE)
+        verdicts, groups = attempt([by_key[key] for key in pending.pop()])
         yield from ((key, *verdict) for key, verdict in verdicts.items())
         pending += groups
 
 
-def batches(cases):
-    batch = []
-    for case in cases:
-        if len(batch) >= BATCH:
-            yield batch
-            batch = []
-        batch.append(case)
-    yield batch
+def _send_verdicts(cases, sender):
+    # Tracing makes so many objects that the default spends much of its time collecting.
+    gc.set_threshold(200_000)
+    for entry in judge(cases):
+        sender.send(entry)
+
+
+def isolated(cases):
+    """`judge` in a forked process. If that dies, the cases that are left go to several."""
+    left = {case.key: case for case in cases}
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=_send_verdicts, args=(cases, sender))
+    child.start()
+    sender.close()
+    with receiver, contextlib.suppress(EOFError):
+        while True:
+            key, verdict, detail = receiver.recv()
+            del left[key]
+            yield key, verdict, detail
+    child.join()
+    if len(cases) == 1 and left:
+        yield cases[0].key, CRASHED, f"the process ended with {child.exitcode}"
+    elif left:
+        for group in _divided(list(left), set()):
+            yield from isolated([left[key] for key in group])
+
+
+def batches(items, size):
+    items = iter(items)
+    while batch := list(islice(items, size)):
+        yield batch
 
 
 def read_journal(path):
@@ -266,22 +299,16 @@ def main():
     logging.disable()
     torch.set_num_threads(1)
     known = read_journal(options.journal)
-    sizes = options.seed, options.samples, options.other_types, options.other_samples
-    (number, parts), chosen = options.part, operators(options.only)
-    if options.operators:
-        chosen = random.Random(options.seed).sample(chosen, options.operators)
-    cases = (
-        case
-        for info in chosen[len(chosen) * number // parts : len(chosen) * (number + 1) // parts]
-        for case in cases_of(info, *sizes)
-        if case.key not in known or known[case.key][0] in options.retry
-    )
+    done = {key for key, (verdict, _) in known.items() if verdict not in options.retry}
+    cases = (case for case in chosen_cases(options) if case.key not in done)
     with tempfile.TemporaryDirectory() as cache, options.journal.open("a", 1) as journal:
         os.environ["RUSHLIGHT_CACHE"] = cache
         # Whatever is imported lazily is then imported once, and not in each process.
-        attempt(list(cases_of(operators("^linspace$")[0], 0, 1, 0, 0)))
-        for batch in batches(cases):
-            journal.writelines(json.dumps(entry) + "\n" for entry in judge(batch))
+        attempt(list(cases_of(operators("^linspace$")[0], torch.float32, 0, 1)))
+        # A collection would otherwise touch, and so copy, every page that a process inherits.
+        gc.freeze()
+        for shift in batches(cases, SHIFT):
+            journal.writelines(json.dumps(entry) + "\n" for entry in isolated(shift))
     print(report(read_journal(options.journal)))
 
 
