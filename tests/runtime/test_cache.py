@@ -1,7 +1,9 @@
 import gc
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from oracle import assert_matches, exported
@@ -41,6 +43,26 @@ def test_each_program_and_target_compiles_once(programs, compiles):
     assert len(compiles) == 2
     forced = rushlight.load(programs[0], target="baseline")
     assert len(compiles) == 2 + (forced.target != rushlight.load(programs[0]).target)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("rushlight.runtime.cache.object", list),  # a larger header, as without the GIL
+        ("rushlight.runtime.cache.np", SimpleNamespace(ndarray=list, __version__=np.__version__)),
+        ("sys.abiflags", sys.abiflags + "t"),
+        ("sys.version", "3.99.0"),
+        ("sys.platform", "plan9"),
+        ("numpy.__version__", "9.0"),
+        ("llvmlite.__version__", "9.0"),
+    ],
+)
+def test_code_is_not_shared_with_another_kind_of_process(folder, monkeypatch, name, other):
+    assert cache.cached(b"program", (), lambda: "ours") == "ours"
+    with monkeypatch.context() as patch:
+        patch.setattr(name, other, raising=False)
+        assert cache.cached(b"program", (), lambda: "theirs") == "theirs"
+    assert cache.cached(b"program", (), lambda: "again") == "ours"
 
 
 def test_an_uncached_load_neither_writes_nor_reads_an_entry(programs, folder, compiles):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import llvmlite
+import numpy as np
 
+from rushlight import __version__
 from rushlight.errors import FileError
 from rushlight.formats.files import passing_over, write_atomically
 
@@ -29,22 +32,33 @@ def folder() -> Path:
     return user_cache_path("rushlight")
 
 
+def _surroundings() -> tuple[object, ...]:
+    """What generated code, and the pickle around it, take from the process that made them."""
+    layouts = object.__basicsize__, np.ndarray.__basicsize__, sys.maxsize, sys.byteorder
+    interpreter = sys.platform, sys.implementation.name, sys.version, sys.abiflags
+    return *layouts, *interpreter, np.__version__, llvmlite.__version__, __version__
+
+
 @cache
 def _compiler_digest() -> bytes:
     """Any change to the code that reads or compiles a program starts a fresh set of entries."""
-    digest = hashlib.sha256(llvmlite.__version__.encode())
+    root = Path(__file__).parents[1]
+    paths = [os.path.join(root, name) for name in ("errors.py", "limits.py")]
     for package in ("compiler", "formats"):
-        for place, inner, names in os.walk(Path(__file__).parents[1] / package):
+        for place, inner, names in os.walk(root / package):
             inner[:] = sorted(set(inner) - {"__pycache__"})
-            for name in sorted(name for name in names if name.endswith(".py")):
-                with open(os.path.join(place, name), "rb", buffering=0) as file:
-                    digest.update(file.read())
+            paths += sorted(os.path.join(place, name) for name in names if name.endswith(".py"))
+    digest = hashlib.sha256()
+    for path in paths:
+        # A frozen application has no sources, and then the version stands for them.
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
     return digest.digest()
 
 
 def cached(source: bytes | memoryview, options: object, build: Callable[[], T]) -> T:
     """`options` is whatever else the result depends on, such as the target. Its `repr` counts."""
-    key = hashlib.sha256(_compiler_digest() + repr(options).encode())
+    key = hashlib.sha256(_compiler_digest() + repr((_surroundings(), options)).encode())
     with passing_over([memoryview(source)]):
         key.update(source)
     path = folder() / (key.hexdigest() + _SUFFIX)
