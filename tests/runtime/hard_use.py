@@ -13,13 +13,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from numpy.testing import assert_allclose  # now, since a fork in mid-import hangs the child
 
 import rushlight
-from rushlight.errors import FileError, InputError
+from rushlight.errors import FileError, FormatError, InputError
+from rushlight.formats.files import map_file, unchanged
+from rushlight.formats.mapping import FileMap
 from rushlight.runtime import Runtime
 
 X = np.linspace(-1, 1, 8, dtype="f4")
@@ -69,7 +73,7 @@ def threads_take_turns_with_state():
     counter, one = rushlight.load("counter.pte"), np.ones(1, "i8")
     with ThreadPoolExecutor(8) as callers:
         batches = callers.map(lambda _: [counter(one).item() for _ in range(2000)], range(8))
-        assert sorted(count for batch in batches for count in batch) == [*range(1, 16001)]
+        assert sorted(total for batch in batches for total in batch) == [*range(1, 16001)]
 
 
 def fork_while_another_thread_compiles():
@@ -133,17 +137,74 @@ def a_file_changes_between_the_stages():
     check(1, small.load_method("forward"))
 
 
+def copy_as_mine(stem):
+    for original in Path().glob(f"{stem}.pt?"):
+        shutil.copy(original, "mine" + original.suffix)
+
+
 def a_file_shrinks_during_loads():
     for stem, suffix in (("table", ".pte"), ("apart", ".ptd")):
         for turn in range(40):
-            for original in Path().glob(f"{stem}.pt?"):
-                shutil.copy(original, "mine" + original.suffix)
+            copy_as_mine(stem)
             cutter = threading.Timer(turn * 2e-4 or 0.1, os.truncate, ["mine" + suffix, 4096])
             cutter.start()
-            with suppress(rushlight.Error):
-                check_table(rushlight.load("mine.pte"))
+            with suppress(
+                FileError, FormatError
+            ):  # The latter, if it is short before it is opened.
+                check_table(rushlight.load("mine.pte", threads=2))
             cutter.join()
         check_table(rushlight.load(f"{stem}.pte"))
+
+
+def a_file_shrinks_under_each_reader():
+    """Each time, the file is emptied just after another of the checks that it is whole."""
+    from rushlight.cli.inspect import inspect
+    from rushlight.standalone import build
+
+    def is_refused(read, name, turn):
+        checks, has_changed = count(), FileMap.has_changed
+
+        def cutting(mapped):
+            answer = has_changed(mapped)
+            if next(checks) == turn:
+                os.truncate(name, 0)
+            return answer
+
+        try:
+            with patch.object(FileMap, "has_changed", cutting):
+                read()
+        except FileError as error:
+            assert f"{name} has changed" in str(error), error
+            return True
+        return False
+
+    loaders = [
+        lambda: check_table(rushlight.load("mine.pte", threads=2)),
+        lambda: check_table(Runtime.get().load_program("mine.pte").load_method("forward")),
+        lambda: build("mine.pte", "aarch64-ios", "built"),
+    ]
+    for stem, name, readers in (
+        ("table", "mine.pte", [*loaders, lambda: inspect(Path("mine.pte"), None, True)]),
+        ("apart", "mine.ptd", loaders),
+    ):
+        for read in readers:
+            for turn in count():
+                copy_as_mine(stem)
+                if not is_refused(read, name, turn):
+                    break
+            assert turn > 0
+
+
+def another_bus_error_still_ends_the_process():
+    if (child := os.fork()) == 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.alarm(60)
+        foreign = np.memmap(shutil.copy("table.pte", "foreign"))
+        os.truncate("foreign", 0)
+        with unchanged([map_file("table.pte")]):
+            foreign.sum()
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGBUS
 
 
 def the_cache_is_full():
@@ -184,7 +245,7 @@ def processes_race_for_the_cache():
     check(0, rushlight.load("0.pte"))
 
 
-def growth(work, count):
+def growth(work, times):
     """In resident bytes, mappings and open files, after a warm-up."""
 
     def held():
@@ -192,10 +253,10 @@ def growth(work, count):
         mappings = Path("/proc/self/maps").read_text().count("\n")
         return np.array([pages * resource.getpagesize(), mappings, len(os.listdir("/dev/fd"))])
 
-    for _ in range(count // 5):
+    for _ in range(times // 5):
         work()
     before = held()
-    for _ in range(count):
+    for _ in range(times):
         work()
     return held() - before
 
@@ -210,15 +271,15 @@ def a_million_calls():
         with suppress(rushlight.Error):
             table(ROWS + 1)
 
-    for work, count in ((lambda: model(X), 1_000_000), (unusual, 30_000)):
-        assert (grown := growth(work, count))[0] < SLACK, grown
+    for work, times in ((lambda: model(X), 1_000_000), (unusual, 30_000)):
+        assert (grown := growth(work, times))[0] < SLACK, grown
 
 
 def a_thousand_loads():
     """A model's memory comes back when it is dropped, without waiting for the cycle collector."""
-    for name, count in (("counter.pte", 1000), ("table.pte", 50), ("apart.pte", 50)):
-        grown = growth(lambda name=name: rushlight.load(name), count)
-        assert (grown <= [SLACK if count > 50 else 4 * SLACK, 10, 0]).all(), (name, grown)
+    for name, times in (("counter.pte", 1000), ("table.pte", 50), ("apart.pte", 50)):
+        grown = growth(lambda name=name: rushlight.load(name), times)
+        assert (grown <= [SLACK if times > 50 else 4 * SLACK, 10, 0]).all(), (name, grown)
 
 
 if __name__ == "__main__":

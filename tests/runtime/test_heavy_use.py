@@ -63,6 +63,8 @@ def programs(tmp_path_factory):
         "ctrl_c_during_calls",
         "a_file_changes_between_the_stages",
         "a_file_shrinks_during_loads",
+        "a_file_shrinks_under_each_reader",
+        "another_bus_error_still_ends_the_process",
         "the_cache_is_full",
         "the_cache_is_read_only",
         "processes_race_for_the_cache",

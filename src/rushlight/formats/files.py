@@ -4,7 +4,6 @@ import io
 import mmap
 import os
 import stat
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,18 +11,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from rushlight.errors import FileError
 from rushlight.formats.checks import require_type
 from rushlight.formats.cord import BytesLike, Cord
+from rushlight.formats.mapping import FileMap, is_rewritten, surviving_truncation
 
 FilePath = str | os.PathLike[str]
 
 _WORTH_MAPPING = 4 << 20
 _RELEASE_SECONDS = 0.002
-
-
-class _FileMap(mmap.mmap):
-    """Read-only and backed by a file, so dropping its pages loses nothing."""
-
-    path: str
-    status: os.stat_result
 
 
 def require_path(path: object, name: str = "the path") -> None:
@@ -32,68 +25,64 @@ def require_path(path: object, name: str = "the path") -> None:
 
 def map_file(path: FilePath) -> memoryview:
     """A read-only view of the file. A large one is mapped, so read it under `unchanged`."""
+    with _opened(path) as (file, status):
+        if status.st_size <= _WORTH_MAPPING:
+            return memoryview(_contents(file, status))
+        try:
+            return memoryview(FileMap(file.fileno(), os.path.realpath(path), status))
+        except ValueError:  # It is already shorter.
+            raise _changed(path) from None
+
+
+def read_file(path: FilePath) -> bytes:
+    with _opened(path) as (file, status):
+        return _contents(file, status)
+
+
+@contextmanager
+def _opened(path: FilePath) -> Iterator[tuple[io.BufferedReader, os.stat_result]]:
     with reporting("read", path):
         _require_regular(os.stat(path))
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
             if status.st_size == 0:
                 raise OSError("it is empty")
-            if status.st_size <= _WORTH_MAPPING:
-                return memoryview(file.read())
-            mapped = _FileMap(file.fileno(), status.st_size, access=mmap.ACCESS_READ)
-            mapped.path, mapped.status = os.path.realpath(path), status
-            return memoryview(mapped)
+            yield file, status
+
+
+def _contents(file: io.BufferedReader, status: os.stat_result) -> bytes:
+    contents = file.read()
+    if is_rewritten(status, os.fstat(file.fileno())) or len(contents) != status.st_size:
+        raise _changed(file.name)
+    return contents
+
+
+def _changed(path: FilePath) -> FileError:
+    return FileError(f"{os.fspath(path)} has changed since it was opened; load it again")
 
 
 @contextmanager
 def unchanged(views: Iterable[memoryview]) -> Iterator[None]:
-    """Refuse mapped files that have been written to, and have writers wait meanwhile.
+    """Refuse mapped files that have been written to, before or while they are read."""
+    maps = _maps_of(views)
 
-    Reading past the end of one that has shrunk would kill the process.
-    """
-    with ExitStack() as held:
-        for each in _maps_of(views):
-            held.enter_context(_held(each))
-        yield
+    def check() -> None:
+        for each in maps:
+            if each.has_changed():
+                raise _changed(each.path)
 
-
-@contextmanager
-def _held(mapped: _FileMap) -> Iterator[None]:
-    with ExitStack() as cleanup:
-        file = None
-        with suppress(OSError):  # The path may have gone, or name another file, which is harmless.
-            if os.path.samestat(os.stat(mapped.path), mapped.status):
-                file = cleanup.enter_context(open(mapped.path, "rb", buffering=0))
-                _lease(file, cleanup)
-
-        def check() -> None:
-            written = file and os.fstat(file.fileno()).st_mtime_ns != mapped.status.st_mtime_ns
-            if written or mapped.size() != len(mapped):
-                raise FileError(f"{mapped.path} has changed since it was opened; load it again")
-
-        check()
-        yield
-        check()
+    check()
+    try:
+        with surviving_truncation(maps):
+            yield
+    except Exception:
+        check()  # A change is the likelier cause of whatever went wrong.
+        raise
+    check()
 
 
-def _lease(file: io.FileIO, cleanup: ExitStack) -> None:
-    """Linux grants a lease to a file's owner, and holds up writers for 45 seconds by default."""
-    if sys.platform == "linux":
-        import fcntl
-        import signal
-
-        # A waiting writer is announced by a signal. This one is ignored, where SIGIO would kill.
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-
-        @cleanup.callback
-        def release() -> None:  # Closing is not enough, if the process has forked meanwhile.
-            with suppress(OSError):
-                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-
-
-def _maps_of(views: Iterable[memoryview]) -> list[_FileMap]:
-    maps = {id(each.obj): each.obj for each in views if isinstance(each.obj, _FileMap)}
+def _maps_of(views: Iterable[memoryview]) -> list[FileMap]:
+    maps = {id(each.obj): each.obj for each in views if isinstance(each.obj, FileMap)}
     return list(maps.values())
 
 

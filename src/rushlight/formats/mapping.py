@@ -1,0 +1,95 @@
+"""Mapped files, and how the process survives one that shrinks while it is being read.
+
+Reading past the new end raises SIGBUS. The handler puts zeros in place of the whole mapping, so
+the reader comes to an end, and then finds that the file has changed.
+"""
+
+import ctypes
+import mmap
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import c_int, c_size_t, c_ssize_t, c_void_p
+from signal import SIGBUS
+from typing import Self
+
+_MAP_FIXED = 0x10
+_ACTION_BYTES = 256
+"""Room for any system's `struct sigaction`, which is only saved and put back."""
+
+_C = ctypes.CDLL(None)
+_C.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_ssize_t
+
+
+def is_rewritten(before: os.stat_result, now: os.stat_result) -> bool:
+    return os.path.samestat(before, now) and now.st_mtime_ns != before.st_mtime_ns
+
+
+class FileMap(mmap.mmap):
+    """Read-only and backed by a file, so dropping its pages loses nothing."""
+
+    path: str
+    _status: os.stat_result
+    _start: int
+    _is_blank = False
+
+    def __new__(cls, descriptor: int, path: str, status: os.stat_result) -> Self:
+        import numpy as np  # which `import rushlight` should not wait for
+
+        self = super().__new__(cls, descriptor, status.st_size, access=mmap.ACCESS_READ)
+        self.path, self._status = path, status
+        self._start = np.frombuffer(self, np.uint8).ctypes.data
+        return self
+
+    def has_changed(self) -> bool:
+        if self._is_blank or self.size() != len(self):
+            return True
+        with suppress(OSError):  # The path may have gone, or name another file, which is harmless.
+            return is_rewritten(self._status, os.stat(self.path))
+        return False
+
+    def blank(self) -> None:
+        self._is_blank = True
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        _C.mmap(self._start, len(self), mmap.PROT_READ, flags, -1, 0)
+
+
+_readers: dict[object, Sequence[FileMap]] = {}
+_usual_action = ctypes.create_string_buffer(_ACTION_BYTES)
+_turn = threading.RLock()
+os.register_at_fork(
+    before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
+)
+
+
+@ctypes.CFUNCTYPE(None, c_int)
+def _on_bus_error(number: int) -> None:
+    """Python may run here, since the signal comes only from an instruction that reads the file.
+
+    The instruction is tried again afterwards, so any other fault then meets the usual action.
+    """
+    changed = [each for maps in list(_readers.values()) for each in maps if each.has_changed()]
+    for each in changed:
+        each.blank()
+    if not changed:
+        _C.sigaction(SIGBUS, _usual_action, None)
+
+
+@contextmanager
+def surviving_truncation(maps: Sequence[FileMap]) -> Iterator[None]:
+    """The handler is in place only while some thread reads a mapped file."""
+    reader = object()
+    try:
+        if maps:
+            with _turn:
+                if not _readers:
+                    _C.sigaction(SIGBUS, None, _usual_action)
+                _readers[reader] = maps
+                _C.signal(SIGBUS, _on_bus_error)
+        yield
+    finally:
+        with _turn:
+            if list(_readers) == [reader]:
+                _C.sigaction(SIGBUS, _usual_action, None)
+            _readers.pop(reader, None)
