@@ -167,11 +167,11 @@ def test_the_manuals_examples_run(tmp_path):
             return x + 7
 
     rushlight.export(Net(), (torch.zeros(4),)).save(tmp_path / "net.pte")
-    for target in (HOST, "wasm32"):
-        build(tmp_path / "net.pte", target, tmp_path)
+    build(tmp_path / "net.pte", HOST, tmp_path)
     text = (Path(__file__).parents[2] / "docs" / "build.md").read_text()
     program, threads, script = re.findall(r"```(?:c|js)\n(.*?)```", text, re.DOTALL)
     (tmp_path / "main.c").write_text(program.replace("    printf(", f"{threads}printf("))
     link(tmp_path, HOST, "main.c", "net")
     assert tool(tmp_path, tmp_path / "program") == b"7\n"
+    build(tmp_path / "net.pte", "wasm32", tmp_path)
     assert tool(tmp_path, "node", "--input-type=module", "-e", script) == b"[ 4 ] 7\n"

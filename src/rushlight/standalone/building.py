@@ -17,7 +17,7 @@ from rushlight.compiler.pipeline import compile_for_device
 from rushlight.compiler.target import Target
 from rushlight.errors import InputError, UnsupportedError
 from rushlight.formats.checks import require_type
-from rushlight.formats.files import FilePath, reporting, require_path
+from rushlight.formats.files import FilePath, reporting, require_path, unchanged
 from rushlight.limits import Limits
 from rushlight.runtime.executable import Executable
 from rushlight.runtime.external import DataSources
@@ -108,7 +108,7 @@ def build(
             path.write_bytes(contents)
         described = interface, layout, platform, kernels, objects
         packaged = platform.package(Library(*described, compiled.weight_bytes, artifact.properties))
-    files = write(Path(folder), packaged)
+    files = write(Path(folder), name, packaged)
     constant_bytes = compiled.weight_bytes + compiled.initial_bytes
     return Report(
         name=name,
@@ -139,7 +139,8 @@ def _compile(
     stored = {
         state.initial: program.read(state.initial) for state, _ in layout.states if state.initial
     }
-    initial = {source: data for source, data in stored.items() if np.asarray(data).any()}
+    with unchanged(stored.values()):
+        initial = {source: bytes(data) for source, data in stored.items() if np.asarray(data).any()}
     program.require_data_used()
     functions = Functions(interface, layout, platform.least)
     if kernels.threaded:

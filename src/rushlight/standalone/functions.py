@@ -51,7 +51,7 @@ class Functions:
         return function
 
     def add_all(
-        self, kernels: Target, weights: memoryview, initial: Mapping[Source, memoryview]
+        self, kernels: Target, weights: memoryview, initial: Mapping[Source, bytes]
     ) -> None:
         self._init(kernels, weights, self._reset(initial))
         self._seed()
@@ -104,7 +104,7 @@ class Functions:
         instance.header[Header.MARK] = mark
         function.finish(function.call(reset, address))
 
-    def _reset(self, initial: Mapping[Source, memoryview]) -> Function:
+    def _reset(self, initial: Mapping[Source, bytes]) -> Function:
         function = self.exported("reset", 1)
         instance = self.ready(function)
         clear(instance.memory + self.layout.first_state, self.layout.state_bytes)
