@@ -2,19 +2,22 @@
 
 A task transforms a block of input patches into scratch. For each panel of filters it multiplies
 at every point, and transforms the products back, so nothing transformed leaves the core's cache.
+
+The transforms mix a whole patch, so each output carries the rounding of its neighbours' inputs.
+Where the outputs at a position are too faint to bear that, they are summed again directly.
 """
 
 import itertools
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
-from operator import or_
+from operator import add, or_
 
 import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32
-from rushlight.compiler.ir.expression import DOT, Reduce, work
+from rushlight.compiler.ir.expression import Reduce, work
 from rushlight.compiler.ir.index import (
     Index,
     ceil_divide,
@@ -27,18 +30,21 @@ from rushlight.compiler.ir.index import (
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.ir.transforms import Matrix
 from rushlight.compiler.kernels.blocks import Blocks
-from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.evaluator import CHAINS, Evaluator
 from rushlight.compiler.kernels.kernel import LINE_BYTES, Kernel
-from rushlight.compiler.kernels.lanes import lane, lanes_in
+from rushlight.compiler.kernels.lanes import lanes_in, widths
 from rushlight.compiler.kernels.nest import Nest, Read
-from rushlight.compiler.kernels.tile import Point, Sums, roles, spill
-from rushlight.compiler.language.memory import Pointer, stack_array
-from rushlight.compiler.language.values import Value, multiply_add
+from rushlight.compiler.kernels.tile import Point, Sums, column_vectors, multiply, roles, spill
+from rushlight.compiler.language.maths import sqrt
+from rushlight.compiler.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.language.values import Value, at_least, multiply_add, where
 from rushlight.compiler.target import Target
 
 _LINE = LINE_BYTES // 4
 """In floats. An extra line between points keeps them from sharing a set of the cache."""
 _LEAST_PATCHES, _MOST_PATCHES = 24, 48
+_FAINTEST = 1 / 64
+"""Of the patch's weighted norm. In trained networks, outputs are about a quarter of it."""
 
 
 def _combination(factors: Sequence[float], values: np.ndarray) -> Value:
@@ -65,6 +71,14 @@ def _applied(matrices: Sequence[Matrix], values: Sequence[Value]) -> list[Value]
     return list(patch.flat)
 
 
+def _energy(patch: Sequence[Value]) -> Value:
+    """The sum of squares, in several chains of additions."""
+    chains = [value * value for value in patch[:CHAINS]]
+    for number, value in enumerate(patch[CHAINS:]):
+        chains[number % CHAINS] = multiply_add(value, value, chains[number % CHAINS])
+    return reduce(add, chains)
+
+
 class Winograd(Kernel):
     def __init__(self, nest: Nest, target: Target) -> None:
         self._nest, self._lanes = nest, target.lanes
@@ -88,7 +102,10 @@ class Winograd(Kernel):
         self.tasks = self._blocks.tasks
         self._input_stride = self._blocks.most * rows * channels + _LINE
         self._product_stride = self._blocks.most * rows * self._width + _LINE
-        self.scratch_bytes = 4 * self._points * (self._input_stride + self._product_stride)
+        # After the points of the inputs come their energies, as if they were one more.
+        self._energies = self._points * self._input_stride
+        self._products = self._energies + self._input_stride
+        self.scratch_bytes = 4 * (self._products + self._points * self._product_stride)
         self.work = work(nest.destination, nest.body) // self._lanes
         self.multiply_adds = product(outer) * patches * self._points * channels * column.extent
         self.name = f"winograd_{'x'.join(str(each.outputs) for each in self._transforms)}"
@@ -97,7 +114,7 @@ class Winograd(Kernel):
         batch, rows = dict(zip(self._batch, task, strict=False)), self._tiling.rows
         first_tile, tiles = self._blocks.rows(code, task)
         inputs = scratch.cast(FLOAT32)
-        products = inputs + self._points * self._input_stride
+        energies, products = inputs + self._energies, inputs + self._products
         room, patches = self._blocks.most * rows, product(self._grid)
         with code.loop(room, 0, tiles * rows) as number:
             corner = self._corner(minimum(first_tile * rows + number, patches - 1))
@@ -107,7 +124,10 @@ class Winograd(Kernel):
             count = minimum(tiles * rows, patches - first_tile * rows)
             with code.loop(room, 0, count) as number:
                 corner = batch | self._corner(first_tile * rows + number)
-                self._leave(code, corner, panel, code.address(products, number * self._width))
+                outputs = self._leave(code, code.address(products, number * self._width))
+                energy = code.address(energies, number * self._channel.extent)
+                self._repair(code, corner, panel, outputs, self._norm(code, batch, panel, energy))
+                self._finish(code, corner, panel, outputs)
 
     def _corner(self, patch: Index) -> Point:
         """The first output of a patch."""
@@ -129,6 +149,7 @@ class Winograd(Kernel):
                 value = code.value(substitute(self._dot.operands[0], point))
                 patch.append(value.broadcast(lanes_in(channel)))
             entered = _applied([each.entering for each in self._transforms], patch)
+            entered.append(_energy(patch))
             spill([[value] for value in entered], code.address(to, channel), self._input_stride)
 
     def _multiply(
@@ -162,38 +183,63 @@ class Winograd(Kernel):
             to = code.address(products, point * self._product_stride + tile * rows * width)
             spill(sums.tile(), to, width)
 
-    def _leave(self, code: Evaluator, corner: Point, panel: Index, products: Pointer) -> None:
-        lanes, width, sizes = self._lanes, self._width, list(self._steps.values())
-        outputs = stack_array(code.function, FLOAT32, math.prod(sizes) * width)
+    def _leave(self, code: Evaluator, products: Pointer) -> Pointer:
+        """A patch's outputs for one panel, position by position."""
+        lanes, width = self._lanes, self._width
+        outputs = stack_array(code.function, FLOAT32, math.prod(self._steps.values()) * width)
         with code.loop(self._tiling.vectors) as vector:
             start = code.address(products, vector * lanes)
             patch = [(start + n * self._product_stride).load(lanes) for n in range(self._points)]
             left = _applied([each.leaving for each in self._transforms], patch)
             spill([[value] for value in left], code.address(outputs, vector * lanes), width)
-        for first, columns in code.panel(self._column.extent, lanes, self._tiling.vectors, panel):
-            with ExitStack() as loops:
-                within = {
-                    row: loops.enter_context(
-                        code.loop(size, 0, minimum(row.extent - corner[row], size))
-                    )
-                    for row, size in self._steps.items()
-                }
-                point = corner | {row: corner[row] + step for row, step in within.items()}
-                place = flatten(list(within.values()), sizes) * width - first
-                for column in columns():
-                    total = self._exact(code, code.address(outputs, place + column), point, column)
-                    point |= {self._column: column}
-                    code.finish(self._nest.destination, self._nest.body, self._dot, total, point)
+        return outputs
 
-    def _exact(self, code: Evaluator, output: Pointer, point: Point, column: Index) -> Value:
-        """The transforms spread NaN and infinity over a patch, so such sums are taken directly."""
-        lanes = lanes_in(column)
-        with code.function.when((~(abs(output.load(lanes)) < math.inf)).any()):
-            # A fresh index keeps the sum inside the branch.
-            vector = code.bind(
-                code.value((column - lane(lanes)) // self._lanes), upper(self._column.extent) + 1
-            )
-            here = vector * self._lanes + column % self._lanes
-            direct = Reduce(FLOAT32, DOT, self._dot.axes, *self._dot.operands[:2])
-            output.store(code.value(substitute(direct, point | {self._column: here})))
-        return output.load(lanes)
+    @contextmanager
+    def _positions(
+        self, code: Evaluator, corner: Point, outputs: Pointer
+    ) -> Iterator[tuple[Point, Pointer]]:
+        """A loop over the positions of a patch that lie within the result, and their outputs."""
+        with ExitStack() as loops:
+            within = {
+                row: loops.enter_context(
+                    code.loop(size, 0, minimum(row.extent - corner[row], size))
+                )
+                for row, size in self._steps.items()
+            }
+            point = corner | {row: corner[row] + step for row, step in within.items()}
+            place = flatten(list(within.values()), list(self._steps.values()))
+            yield point, code.address(outputs, place * self._width)
+
+    def _norm(self, code: Evaluator, batch: Point, panel: Index, energies: Pointer) -> Value:
+        """Of a patch, with each channel weighted as by the panel's filter that weighs it most."""
+        extent, constant = self._channel.extent, code.function.constant
+        totals = {n: Variable(constant(0, FLOAT32, n)) for n in widths(extent, self._lanes)}
+        for channel in code.sweep(extent, self._lanes):
+            point = batch | {self._column: panel * self._width, self._channel: channel}
+            gain = code.value(substitute(self._dot.operands[3], point))
+            total = totals[lanes_in(channel)]
+            total.set(multiply_add(gain, code.read(energies, channel), total.get()))
+        return sqrt(reduce(add, (total.get().fold(add) for total in totals.values())))
+
+    def _repair(
+        self, code: Evaluator, corner: Point, panel: Index, outputs: Pointer, norm: Value
+    ) -> None:
+        """Sum directly where the outputs are faint, and everywhere if the norm is not finite."""
+        lanes, (source, weights, *_) = self._lanes, self._dot.operands
+        least = where(norm < math.inf, norm * _FAINTEST, math.nan).broadcast(lanes)
+        with self._positions(code, corner, outputs) as (point, sums):
+            sizes = (abs((sums + n).load(lanes)) for n in range(0, self._width, lanes))
+            with code.function.when(~(reduce(at_least, sizes) >= least).any()):
+                columns = column_vectors(panel, self._tiling.vectors, lanes)
+                left = substitute(source, point)
+                rights = [substitute(weights, point | {self._column: each}) for each in columns]
+                tile = multiply(code, self._dot.axes, [left], rights, lanes, lambda step: None)
+                spill(tile, sums, self._width)
+
+    def _finish(self, code: Evaluator, corner: Point, panel: Index, outputs: Pointer) -> None:
+        destination, body, vectors = self._nest.destination, self._nest.body, self._tiling.vectors
+        for first, columns in code.panel(self._column.extent, self._lanes, vectors, panel):
+            with self._positions(code, corner, outputs) as (point, sums):
+                for column in columns():
+                    total = code.read(sums, column - first)
+                    code.finish(destination, body, self._dot, total, point | {self._column: column})

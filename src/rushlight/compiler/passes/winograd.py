@@ -10,12 +10,23 @@ from typing import NamedTuple
 
 from rushlight.compiler.dtypes import FLOAT32
 from rushlight.compiler.ir import term
-from rushlight.compiler.ir.expression import DOT, Expr, Load, Reduce, as_expr, reduce_over, where
+from rushlight.compiler.ir.expression import (
+    DOT,
+    GREATEST,
+    SUM,
+    Expr,
+    Load,
+    Reduce,
+    as_expr,
+    reduce_over,
+    where,
+)
 from rushlight.compiler.ir.graph import Formula, Method, Tensor
 from rushlight.compiler.ir.index import (
     Axis,
     Index,
     ceil_divide,
+    fresh_axis,
     product,
     stride_along,
     unflatten,
@@ -25,6 +36,7 @@ from rushlight.compiler.ir.term import substitute
 from rushlight.compiler.ir.tiling import Tiling, Transformed
 from rushlight.compiler.ir.transforms import transform
 from rushlight.compiler.kernels.tile import best_tiling, roles
+from rushlight.compiler.passes.exactness import exact_products
 from rushlight.compiler.passes.packing import packed, side_tensor, untiled_products
 from rushlight.compiler.passes.sparsity import share_of_cycles
 from rushlight.compiler.target import Target
@@ -46,8 +58,9 @@ class _Window(NamedTuple):
 def use_winograd(method: Method, target: Target) -> None:
     if target.bare_metal:  # the weights would grow, in a flash that has no room
         return
+    exact = exact_products(method)
     for tensor, formula, dot in untiled_products(method):
-        if dot.dtype == FLOAT32 and len(dot.axes) in (2, 3):
+        if dot.dtype == FLOAT32 and len(dot.axes) in (2, 3) and dot not in exact:
             tensor.definition = _Convolution(tensor, formula, dot, target).rewritten() or formula
     method.tidy()
 
@@ -88,7 +101,8 @@ class _Convolution:
             return None
         width = best.vectors * self._target.lanes
         plain = packed(self._user, weights, self._batch, column, dot.axes, width)
-        operands = source, plain, self._transformed(plain, best.windows, width)
+        tables = self._transformed(plain, best.windows, width), self._gains(plain, width)
+        operands = source, plain, *tables
         body = term.replace(self._formula.body, dot, reduce_over(DOT, dot.axes, *operands))
         return replace(self._formula, body=body, tilings=(best,))
 
@@ -161,3 +175,23 @@ class _Convolution:
         shape = (*(axis.extent for axis in outer), panels, math.prod(counts), channel.extent, width)
         table = side_tensor(self._user, shape, FLOAT32, element)
         return table[*outer, column // width, 0, channel, column % width]
+
+    def _gains(self, plain: Expr, width: int) -> Expr:
+        """For each panel and channel, the greatest sum of squares that a filter's taps have."""
+        assert self._column is not None
+        (*taps, channel), column = self._dot.axes, self._column
+        outer = [axis for axis in self._batch if axis in plain.free]
+
+        def element(*i: Index) -> Expr:
+            *batch, panel, depth = i
+            within = fresh_axis(width)
+            at = dict(zip((*outer, channel), (*batch, depth), strict=True))
+            weight = substitute(plain, at | {column: panel * width + within})
+            return reduce_over(GREATEST, [within], reduce_over(SUM, taps, weight * weight))
+
+        shape = (
+            *(axis.extent for axis in outer),
+            ceil_divide(column.extent, width),
+            channel.extent,
+        )
+        return side_tensor(self._user, shape, FLOAT32, element)[*outer, column // width, channel]

@@ -1,0 +1,171 @@
+"""Finds the products whose last bits matter, because a jump or a pole follows them.
+
+A direct sum of zeros or of whole numbers is exact, and models rely on that, as when a partial
+convolution compares a summed mask with 0. The search runs backwards from each comparison,
+rounding and divisor, through everything but another product.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import Flag, auto
+
+from rushlight.compiler.dtypes import is_complex, is_float
+from rushlight.compiler.ir.expression import (
+    ATTEND,
+    ATTEND_OR_ZERO,
+    DOT,
+    INTEGER_DOT,
+    Apply,
+    Expr,
+    Load,
+    Reduce,
+)
+from rushlight.compiler.ir.graph import Evaluation, Method, Routine, Store, Tensor, Update
+from rushlight.compiler.ir.quantization import (
+    arguments_of,
+    narrow,
+    narrow_number,
+    number,
+    round_within,
+)
+from rushlight.compiler.ir.term import Term, find
+from rushlight.compiler.language import halves, maths, values
+
+
+class _Need(Flag):
+    """What a value is on its way to."""
+
+    NOTHING = 0
+    JUMP = auto()
+    """A comparison, a sign or a rounding."""
+    POLE = auto()
+    """A divisor, a logarithm or a root."""
+    SQUARED = auto()
+    REDUCED = auto()
+    VARIANCE = POLE | SQUARED | REDUCED
+    """A norm's divisor, to which no single value matters."""
+
+
+_Use = tuple[Term | Tensor, _Need]
+
+_PRODUCTS = {DOT, INTEGER_DOT, ATTEND, ATTEND_OR_ZERO}
+_ORDERINGS = {operator.lt, operator.le, operator.gt, operator.ge}
+_ROUNDINGS = {values.intrinsic}
+"""Formulas call it only to round, or to copy a sign."""
+_QUANTIZERS = {narrow, narrow_number, round_within, values.at_least}
+"""They round far more coarsely than any sum does. The last bounds a scale."""
+_POSITIVE = {maths.exp, maths.exp_of_nonpositive, maths.sigmoid}
+_ZERO_AT_ZERO = {operator.mul, operator.neg, operator.abs, maths.expm1, maths.tanh}
+_CONTINUOUS = {
+    *_POSITIVE,
+    *_ZERO_AT_ZERO,
+    *(operator.add, operator.sub, halves.convert, maths.erf, maths.sin, maths.cos),
+    *(values.maximum, values.minimum, values.multiply_add, values.where),
+}
+"""Any function that is not listed is taken to have a pole."""
+
+
+def exact_products(method: Method) -> set[Reduce]:
+    """Those that must be summed term by term."""
+    stored = defaultdict(list)
+    for step in method.steps:
+        if isinstance(step, Store):
+            for variable, tensor in zip(step.variables, step.tensors, strict=True):
+                stored[variable].append(tensor)
+    tested = [step.value for step in method.steps if isinstance(step, Evaluation)]
+    roots: list[Term | Tensor] = [*tested, *(t for t in method.tensors if not t.constant)]
+    pending: list[_Use] = [(root, _Need.NOTHING) for root in roots]
+    seen = set(pending)
+    while pending:
+        part, need = pending.pop()
+        if isinstance(part, Tensor):
+            uses: Iterable[_Use] = _tensor_uses(part, need, stored[part])
+        else:
+            uses = _term_uses(part, need)
+        for used, its_need in uses:
+            matters = _is_inexact(used) and its_need != _Need.VARIANCE
+            if (use := (used, its_need if matters else _Need.NOTHING)) not in seen:
+                seen.add(use)
+                pending.append(use)
+    return {part for part, need in seen if need and isinstance(part, Reduce)}
+
+
+def _is_inexact(part: Term | Tensor) -> bool:
+    return isinstance(part, Expr | Tensor) and (is_float(part.dtype) or is_complex(part.dtype))
+
+
+def _tensor_uses(tensor: Tensor, need: _Need, stored: list[Tensor]) -> Iterator[_Use]:
+    definition = tensor.definition
+    if isinstance(definition, Routine) and not _is_inexact(tensor):
+        need = _Need.JUMP
+    sources: list[object] = list(stored)
+    if (formula := tensor.looped) is not None:
+        sources += [formula.body, *formula.index]
+        sources += [definition.base] if isinstance(definition, Update) else []
+    else:
+        sources += tensor.operands
+    return ((each, need) for each in sources if isinstance(each, Term | Tensor))
+
+
+def _term_uses(term: Term, need: _Need) -> Iterator[_Use]:
+    if isinstance(term, Apply):
+        yield from _argument_uses(term, need)
+        return
+    if isinstance(term, Load):
+        yield term.tensor, need
+    elif isinstance(term, Reduce) and term.reducer in _PRODUCTS:
+        need = _Need.NOTHING
+    elif isinstance(term, Reduce) and _Need.POLE in need:
+        need |= _Need.REDUCED
+    yield from ((child, need) for child in term.children)
+
+
+def _argument_uses(call: Apply, need: _Need) -> Iterator[_Use]:
+    function, arguments = call.function, call.children
+    pole = _Need.JUMP if need is _Need.JUMP else _Need.POLE
+    if function is operator.truediv:
+        yield from zip(arguments, (need, pole), strict=True)
+        return
+    if function in _QUANTIZERS or _tests_finiteness(call):
+        need = _Need.NOTHING
+    elif function in _ROUNDINGS or not _is_inexact(call):
+        need = _Need.JUMP
+    elif function not in _CONTINUOUS:
+        need = pole
+    elif function is values.where and _is_kink(*call.arguments):
+        arguments = (*arguments[0].children, *arguments[1:])
+    elif _Need.POLE in need and function in _POSITIVE:
+        need = _Need.NOTHING
+    elif _Need.POLE in need and function is operator.mul and arguments[0] is arguments[1]:
+        need |= _Need.SQUARED
+    yield from ((each, need) for each in arguments)
+
+
+def _tests_finiteness(call: Apply) -> bool:
+    if _is_inexact(call) or len(call.children) != 2:
+        return False
+    left, right = call.arguments[:2]
+    return left is right or number(right) in (math.inf, -math.inf)
+
+
+def _is_kink(condition: Expr, *branches: Expr) -> bool:
+    """Whether both branches have one value where the choice changes, as in a leaky ReLU."""
+    if not (isinstance(condition, Apply) and condition.function in _ORDERINGS):
+        return False
+    value, bound = condition.arguments
+    if number(bound) == 0:
+        return all(_vanishes(branch, value) for branch in branches)
+    is_softplus = any(arguments_of(maths.log1p, each) for each in find(Apply, branches[1]))
+    return is_softplus or set(branches) == {value, bound}
+
+
+def _vanishes(expr: Expr, value: Expr) -> bool:
+    """Whether `expr` is 0 where `value` is."""
+    if isinstance(expr, Apply) and expr is not value:
+        if expr.function is operator.truediv:
+            return _vanishes(expr.arguments[0], value)
+        is_kept = expr.function in _ZERO_AT_ZERO
+        return is_kept and any(_vanishes(each, value) for each in set(expr.arguments))
+    return expr is value or number(expr) == 0
