@@ -1,7 +1,12 @@
-"""What each package offers where PyTorch is not installed."""
+"""What each package offers where PyTorch is not installed, and says of a broken library."""
 
 import subprocess
 import sys
+
+import pytest
+
+import rushlight
+from rushlight.lazy import explaining_imports, require
 
 SCRIPT = r"""
 import sys
@@ -28,3 +33,47 @@ for use in (
 def test_running_needs_no_torch_and_exporting_names_the_extra():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Installs `outer`, which imports `inner`, with the given source."""
+
+    def install(source):
+        (tmp_path / "outer.py").write_text("import inner")
+        (tmp_path / "inner.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import absent", "ModuleNotFoundError: No module named 'absent'"),
+        ("raise OSError('no libz.so')", "OSError: no libz.so"),
+        ("raise ModuleNotFoundError('vague') from ValueError('exact')", "ValueError: exact"),
+    ],
+)
+def test_a_broken_library_is_named_with_the_cause(library, source, cause):
+    library(source)
+    message = f"^outer is installed, but fails to import, in inner: {cause}$"
+    with pytest.raises(rushlight.Error, match=message):
+        require("outer", "this", "all")
+    with pytest.raises(rushlight.Error, match=message), explaining_imports():
+        import outer  # noqa: F401
+
+
+def test_other_errors_pass():
+    with pytest.raises(KeyError), explaining_imports():
+        {}[0]
+
+
+def test_a_broken_dependency_of_transformers_is_named(tmp_path):
+    (tmp_path / "regex.py").write_text("raise ImportError('undefined symbol: f')")
+    command = [sys.executable, "-m", "rushlight", "export", "./folder", "-o", "m.pte"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stderr == (
+        "error: transformers is installed, but fails to import, in regex: "
+        "ImportError: undefined symbol: f\n"
+    )

@@ -33,7 +33,7 @@ class ExecutionError(Error):
     """A method stopped while running, as on an index out of range."""
 
 
-def needs_extra(purpose: str, module: str | None, extra: str) -> str:
+def needs_extra(purpose: str, module: str, extra: str) -> str:
     """The message for a library that is not installed."""
     return f'{purpose} needs {module}: in Rushlight\'s clone, run pip install ".[{extra}]"'
 

@@ -4,39 +4,32 @@ import io
 import logging
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from typing import TYPE_CHECKING
 
-from rushlight.errors import Error, ExportError, needs_extra
+from rushlight.errors import Error
+from rushlight.lazy import explaining_imports
 
 if TYPE_CHECKING:
     from rushlight.sources import Source
 
 
 def loaded_source(name: str) -> "Source":
-    with _needing_libraries():
-        from rushlight.sources import load_source
+    from rushlight.sources import load_source
 
-        return load_source(name)
+    return load_source(name)
 
 
 def is_language_model(name: str) -> bool:
-    with _needing_libraries():
-        from rushlight import sources
+    from rushlight import sources
 
-        return sources.is_language_model(name)
+    return sources.is_language_model(name)
 
 
 @contextmanager
-def _needing_libraries() -> Iterator[None]:
-    try:
+def torch_messages(verbose: bool) -> Iterator[None]:
+    with _tracebacks() if verbose else _quiet_libraries(), explaining_imports():
         yield
-    except ModuleNotFoundError as error:
-        raise ExportError(needs_extra("exporting", error.name, "export")) from error
-
-
-def torch_messages(verbose: bool) -> AbstractContextManager[None]:
-    return _tracebacks() if verbose else _quiet_libraries()
 
 
 @contextmanager
