@@ -32,6 +32,13 @@ def last_prompt(session):
     return session.tokenizer.backend.decode(session.feeder.cache, skip_special_tokens=False)
 
 
+@pytest.mark.parametrize(("options", "ends"), [((), 1), (("--parse-special",), 2)])
+def test_a_special_token_in_a_message_stays_text(talk, options, ends):
+    session = scripted(END)
+    talk(session, b"a<end>b\n", *options)
+    assert last_prompt(session) == "u:a<end>b<end>a:" and session.feeder.cache.count(END) == ends
+
+
 def test_each_line_is_a_turn(talk):
     session = scripted("one", END, "two", END)
     status, out, err = talk(session, b"\xef\xbb\xbfa\r\n\r\nb", "--system", "Be brief")

@@ -31,6 +31,7 @@ def chat(
     model: Path,
     prompt: str | None,
     system: str | None,
+    parse_special: bool,
     tokenizer: Path | None,
     threads: int | None,
     data: Sequence[Path],
@@ -39,7 +40,8 @@ def chat(
 ) -> None:
     with loading():
         session = llm.load(model, threads, tokenizer, list(data) or None)
-    conversation = _Conversation(session, system, options, _reported if as_json else _shown)
+    show = _reported if as_json else _shown
+    conversation = _Conversation(session, system, parse_special, options, show)
     if prompt is not None:
         if conversation.answer(prompt).stop_reason is None:
             raise click.Abort
@@ -65,13 +67,15 @@ class _Conversation:
         self,
         session: llm.Session,
         system: str | None,
+        parse_special: bool,
         options: dict[str, Any],
         show: Callable[[llm.Reply], llm.Reply],
     ) -> None:
         self.session, self.options, self.show = session, options, show
+        self.parse_special = parse_special
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []
-        self.has_template = session.settings.chat_template is not None
+        self.has_template = bool(session.settings.templates)
         if not self.has_template:
             if self.opening:
                 raise InputError("--system needs a chat template, and this model has none")
@@ -84,7 +88,8 @@ class _Conversation:
             return self.show(self.session.generate(text, **self.options))
         asked = [*self.turns, {"role": "user", "content": text}]
         kept = self._fitting(asked)
-        reply = self.session.chat([*self.opening, *kept], **self.options)
+        messages = [*self.opening, *kept]
+        reply = self.session.chat(messages, parse_special=self.parse_special, **self.options)
         if dropped := len(asked) - len(kept):
             _note(f"The context is full, so the oldest {dropped} messages are forgotten.")
         if self.show(reply).text:
@@ -95,9 +100,12 @@ class _Conversation:
         """The latest turns that leave room for a reply."""
         context = self.session.context
         room = min(self.options["max_tokens"] or _ROOM_FOR_A_REPLY, context // 4)
-        while turns[2:] and len(self.session.chat_tokens([*self.opening, *turns])) + room > context:
+        while turns[2:] and self._length(turns) + room > context:
             turns = turns[2:]
         return turns
+
+    def _length(self, turns: list[dict[str, str]]) -> int:
+        return len(self.session.chat_tokens([*self.opening, *turns], None, self.parse_special))
 
 
 def _shown(reply: llm.Reply) -> llm.Reply:

@@ -175,6 +175,9 @@ def run(**options: Any) -> None:
 )
 @click.option("--seed", type=click.IntRange(min=0), metavar="N", help="Make the draws repeatable.")
 @click.option(
+    "--parse-special", is_flag=True, help="Read special tokens that a message spells out as tokens."
+)
+@click.option(
     "--tokenizer", type=_PATH, help="A Hugging Face folder, tokenizer.json or tokenizer.model."
 )
 @_threads

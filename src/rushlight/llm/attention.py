@@ -46,7 +46,7 @@ class Step:
         return self._append(layer.keys, keys), self._append(layer.values, values)
 
     def _append(self, cache: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        cache[:, :, self.positions] = _cast(new, cache.dtype)
+        cache[:, :, self.positions] = _cast(_nan_if_too_large(new, cache.dtype), cache.dtype)
         return _cast(cache[:, :, : self.start + self.count], new.dtype)
 
     def visible(self, window: int | None) -> torch.Tensor:
@@ -56,6 +56,11 @@ class Step:
             causal = keys <= queries
             self._masks[window] = causal if window is None else causal & (keys > queries - window)
         return self._masks[window]
+
+
+def _nan_if_too_large(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A NaN always reaches the logits. An infinity could vanish in a softmax or a soft cap."""
+    return x if x.dtype == dtype else torch.where(x.abs() > torch.finfo(dtype).max, torch.nan, x)
 
 
 def _cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

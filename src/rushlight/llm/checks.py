@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from rushlight.errors import ExportError
-from rushlight.llm.decoder import Decoder, sharing_weights
+from rushlight.llm.decoder import TRIAL, Decoder, sharing_weights
 
 DEFAULT_CONTEXT = 4096
 SHORTEST_CONTEXT = 4
@@ -54,7 +54,7 @@ def check_windows(config: Any, decoder: Decoder) -> None:
 @torch.no_grad()
 def check_answers(model: Any, decoder: Decoder) -> None:
     """Compare a few tokens, fed in two steps, with the model's ordinary forward."""
-    count, size = min(8, decoder.context), model.get_input_embeddings().num_embeddings
+    count, size = min(TRIAL, decoder.context), model.get_input_embeddings().num_embeddings
     tokens = torch.randint(size, (1, count), generator=torch.Generator().manual_seed(0))
     reference = sharing_weights(model).eval()
     reference.set_attn_implementation("eager")  # The others may leave out a soft cap.

@@ -15,12 +15,15 @@ CHUNK = 128
 """The most tokens in one call."""
 ROWS = 32
 """The most rows of logits from one call."""
+TRIAL = 8
+"""How many tokens a model is tried on."""
+_HEADROOM = 16
 
 
 class Decoder(torch.nn.Module):
     """Shares the model's weights, and leaves the model as it was."""
 
-    def __init__(self, model: Any, context: int, cache_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, model: Any, context: int) -> None:
         super().__init__()
         self.context, self.chunk, self.rows = context, min(CHUNK, context), min(ROWS, context)
         self.model = sharing_weights(model).eval()
@@ -33,10 +36,16 @@ class Decoder(torch.nn.Module):
             [[*shape[:2], context, shape[3]] for shape in probe.shapes[layer]]
             for layer in range(len(probe.shapes))
         ]
-        self.clear_cache(cache_dtype)
+        self.clear_cache([torch.float32] * len(self._shapes))
 
-    def clear_cache(self, dtype: torch.dtype) -> None:
-        self.cache = torch.nn.ModuleList(LayerCache(k, v, dtype) for k, v in self._shapes)
+    def clear_cache(self, dtypes: list[torch.dtype]) -> None:
+        layers = zip(self._shapes, dtypes, strict=True)
+        self.cache = torch.nn.ModuleList(LayerCache(k, v, dtype) for (k, v), dtype in layers)
+
+    def narrow_cache(self) -> None:
+        """Clear the cache, and make it float16 in each layer where that suits what it held."""
+        suited = (all(map(_suits_float16, layer.buffers())) for layer in self.cache)
+        self.clear_cache([torch.float16 if each else torch.float32 for each in suited])
 
     def forward(self, tokens: torch.Tensor, start: torch.Tensor, rows: torch.Tensor) -> Any:
         """Logits [1, m, vocabulary] after tokens[0, rows], which follow `start` cached tokens."""
@@ -72,6 +81,12 @@ class Probe:
     def visible(self, window: int | None) -> torch.Tensor:
         self.windows.append(window)
         return torch.tensor([[True]])
+
+
+def _suits_float16(cached: torch.Tensor) -> bool:
+    """With room to spare, since other texts give other values."""
+    peak, limits = float(cached[:, :, :TRIAL].abs().max()), torch.finfo(torch.float16)
+    return limits.smallest_normal * _HEADROOM <= peak <= limits.max / _HEADROOM
 
 
 def _logits(model: Any, tokens: torch.Tensor, step: Step | Probe, rows: torch.Tensor) -> Any:

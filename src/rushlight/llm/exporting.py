@@ -11,6 +11,7 @@ import transformers
 from rushlight import api
 from rushlight.errors import Error, ExportError
 from rushlight.exir import ExecutorchProgramManager
+from rushlight.lazy import explaining_imports
 from rushlight.llm import checks
 from rushlight.llm.calibration import samples, scheme_for
 from rushlight.llm.decoder import Decoder
@@ -21,6 +22,7 @@ from rushlight.llm.tokenizer_files import default_sampling
 from rushlight.sources import hugging_face
 
 
+@explaining_imports()
 def export(
     model: Any,
     tokenizer: Any = None,
@@ -30,14 +32,16 @@ def export(
     backend: Any = None,
     *,
     keep_float: Collection[str] = (),
+    float32_cache: bool = False,
     progress: Callable[[str], None] = lambda stage: None,
 ) -> ExecutorchProgramManager:
     """Turn a language model into a program to `save`.
 
     `model` is a Hugging Face name or folder, or a float32 causal model with its `tokenizer`.
     `context` is the most tokens that a prompt and its reply may have together. `calibration` is
-    typical texts for "int4", in place of those that the model writes. The rest are as for
-    `rushlight.export`, but "int8" needs no calibration.
+    typical texts for "int4", in place of those that the model writes. A quantized model's cache is
+    float16, unless `float32_cache` is set. The rest are as for `rushlight.export`, but "int8" needs
+    no calibration.
     """
     quantize = scheme_for(quantize, backend is not None, calibration is not None)
     if isinstance(model, str | os.PathLike):
@@ -57,15 +61,16 @@ def export(
     if model.dtype != torch.float32:
         raise ExportError(f"The model is {model.dtype}; call model.float() first.")
     context = _checked_context(model.config, context)
-    properties = _properties(model, tokenizer, context)
+    float32_cache = float32_cache or quantize is None
+    properties = _properties(model, tokenizer, context, float32_cache)
 
     progress("Tracing")
     with _refusing(model.config):
         decoder = Decoder(model, context)
         checks.check_windows(model.config.get_text_config(), decoder)
         checks.check_answers(model, decoder)
-    if quantize is not None:
-        decoder.clear_cache(torch.float16)
+    if not float32_cache:
+        decoder.narrow_cache()
     return api.export(
         decoder.trace(),
         quantize=quantize,
@@ -86,7 +91,8 @@ def _checked_context(config: Any, context: int | None) -> int:
 @contextmanager
 def _refusing(config: Any) -> Iterator[None]:
     try:
-        yield
+        with explaining_imports():
+            yield
     except Exception as error:
         cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         raise ExportError(
@@ -95,24 +101,25 @@ def _refusing(config: Any) -> Iterator[None]:
         ) from error
 
 
-def _properties(model: Any, tokenizer: Any, context: int) -> dict[str, Any]:
+def _properties(
+    model: Any, tokenizer: Any, context: int, float32_cache: bool = False
+) -> dict[str, Any]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None or not backend.get_vocab_size(with_added_tokens=False) > len(
         tokenizer.all_special_ids
     ):
         raise ExportError("The model needs a tokenizer that can be saved as a tokenizer.json.")
-    generation, template = model.generation_config, tokenizer.chat_template
+    generation, templates = model.generation_config, tokenizer.chat_template or {}
     ends = generation.eos_token_id
     stops = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
     for token in stops:
         require_count("the model's eos_token_id", token)
-    template = template.get("default") if isinstance(template, dict) else template
     settings = Settings(
         context,
         sorted(stops),
-        (template or "").removeprefix("\N{BYTE ORDER MARK}") or None,
-        {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
-        default_sampling(generation.to_dict()),
-    )
+        special_tokens={name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        sampling=default_sampling(generation.to_dict()),
+        float32_cache=float32_cache,
+    ).with_templates({"default": templates} if isinstance(templates, str) else templates)
     packed = JsonTokenizer(backend.to_str().encode()).packed()
     return {SETTINGS: settings.to_property(), TOKENIZER: packed}

@@ -40,8 +40,8 @@ def _ours(model: Model, files: TokenizerFiles | None) -> Session:
         return Session(feeder, JsonTokenizer.unpack(model.properties.get(TOKENIZER, "")), settings)
     files.check_fits(feeder.vocabulary)
     given = files.settings(settings.context, settings.stop_tokens)
-    if given.chat_template is not None:
-        settings = replace(given, sampling=settings.sampling)
+    if given.templates:
+        settings = replace(given, sampling=settings.sampling, float32_cache=settings.float32_cache)
     return Session(feeder, files.tokenizer, settings)
 
 

@@ -48,7 +48,7 @@ class Sampling:
             logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
-            raise ExecutionError(f"the model's logits hold {logits[best]}")
+            raise ExecutionError(f"the logits hold {logits[best]} after any repetition penalty")
         if not self.temperature:
             return best
         tokens, weights = self._candidates(logits, logits[best])

@@ -4,21 +4,20 @@ import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rushlight.errors import InputError
+from rushlight.errors import ExecutionError, InputError
 from rushlight.llm.feeding import Feeder
 from rushlight.llm.reply import Reply
 from rushlight.llm.sampling import require_count
 from rushlight.llm.settings import Settings
+from rushlight.llm.templates.prompts import Prompter
 from rushlight.llm.tokenizer import TextStream, Tokenizer
 
-if TYPE_CHECKING:
-    from rushlight.llm.template import ChatTemplate
-
-Messages = Sequence[Mapping[str, Any]]
+Messages = Sequence[Any]
+"""Mappings, dataclasses or pydantic models."""
 
 # No tokenizer comes near this, so a longer text is refused before it is tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -30,6 +29,7 @@ class Session:
     def __init__(self, feeder: Feeder, tokenizer: Tokenizer, settings: Settings) -> None:
         self.feeder, self.tokenizer, self.settings = feeder, tokenizer, settings
         self.context = feeder.context
+        self._most_characters = self.context * _MOST_CHARACTERS_PER_TOKEN
         self._cached: list[int] = []
         self._turn = threading.Lock()
 
@@ -45,7 +45,7 @@ class Session:
     ) -> Reply:
         """Continue a text, or token ids. Options that are left out take the model's defaults."""
         if isinstance(prompt, str):
-            prompt = self._encode(prompt, add_special_tokens=True) if prompt else []
+            prompt = self.tokenizer.encode(self._checked_text(prompt)) if prompt else []
         tokens = self._checked(prompt)
         options = max_tokens, temperature, top_k, top_p, seed, repetition_penalty
         return self._reply(tokens, TextStream(self.tokenizer, after=tokens), *options)
@@ -60,28 +60,29 @@ class Session:
         seed: int | None = None,
         repetition_penalty: float | None = None,
         variables: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
     ) -> Reply:
         """Reply to messages such as {"role": "user", "content": "Hello"}.
 
-        `variables` are for the chat template, such as `tools` or `enable_thinking`.
+        `variables` are for the chat template, such as `tools` or `enable_thinking`. A special token
+        that they or a message spell out stays text, unless `parse_special` is set.
         """
-        tokens = self._checked(self.chat_tokens(messages, variables))
+        tokens = self._checked(self.chat_tokens(messages, variables, parse_special))
         options = max_tokens, temperature, top_k, top_p, seed, repetition_penalty
         return self._reply(tokens, TextStream(self.tokenizer), *options)
 
     def chat_tokens(
-        self, messages: Messages, variables: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        variables: Mapping[str, Any] | None = None,
+        parse_special: bool = False,
     ) -> list[int]:
         """The prompt that `chat` would make of these messages."""
-        if not (
-            isinstance(messages, list | tuple) and messages and all(map(_is_message, messages))
-        ):
-            raise InputError(
-                'messages must be a list of one or more like {"role": "user", "content": "Hello"}'
-            )
-        given = {"messages": messages, "add_generation_prompt": True, **(variables or {})}
-        defaults = {"tools": None, "documents": None, **self.settings.special_tokens}
-        return self._encode(self._template.render(defaults | given), add_special_tokens=False)
+        prompt = self._prompter.prompt(
+            messages, variables or {}, parse_special, self._most_characters, self._too_long
+        )
+        text = self._checked_text(prompt.text)
+        return self.tokenizer.encode_masked(text, prompt.masked, prompt.control)
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
         """float32 [tokens, vocabulary]. Each row scores the token that follows its own."""
@@ -90,21 +91,17 @@ class Session:
             return self._feed(tokens, 0, all_rows=True)
 
     @cached_property
-    def _template(self) -> "ChatTemplate":
-        if self.settings.chat_template is None:
-            raise InputError("this model has no chat template; generate() continues a text")
-        from rushlight.llm.template import ChatTemplate  # Jinja is slow to import.
+    def _prompter(self) -> Prompter:
+        return Prompter(self.settings, self.tokenizer)
 
-        return ChatTemplate(self.settings.chat_template)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > self.context * _MOST_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{len(text):,} characters")
+    def _checked_text(self, text: str) -> str:
+        if len(text) > self._most_characters:
+            raise self._too_long(len(text))
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode: {error}") from None
-        return self.tokenizer.encode(text, add_special_tokens)
+        return text
 
     def _checked(self, token_ids: Any) -> list[int]:
         tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
@@ -114,7 +111,7 @@ class Session:
         if not tokens:
             raise InputError("the prompt is empty")
         if len(tokens) > self.context:
-            raise self._too_long(f"{len(tokens):,} tokens")
+            raise self._too_long(len(tokens), "tokens")
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self.feeder.vocabulary:
                 raise InputError(
@@ -122,10 +119,10 @@ class Session:
                 )
         return [int(token) for token in tokens]
 
-    def _too_long(self, size: str) -> InputError:
+    def _too_long(self, count: int, unit: str = "characters") -> InputError:
         return InputError(
-            f"the prompt has {size}, and the model's context holds {self.context:,} tokens; "
-            "shorten it, or export the model with a larger context"
+            f"the prompt has {count:,} {unit}, and the model's context holds {self.context:,} "
+            "tokens; shorten it, or export the model with a larger context"
         )
 
     def _reply(
@@ -160,17 +157,21 @@ class Session:
     def _feed(self, tokens: list[int], start: int, all_rows: bool = False) -> np.ndarray:
         del self._cached[start:]  # First, so that the record stays true if the call is interrupted.
         logits = self.feeder.feed(tokens, start, all_rows)
+        # A model may rule some tokens out with -inf, but not all of them.
+        if not np.isfinite(greatest := logits.max(axis=-1)).all():
+            raise self._not_finite(greatest[~np.isfinite(greatest)][0])
         self._cached += tokens
         return logits
 
-
-def _is_message(message: Any) -> bool:
-    """Content that is a list or None, as with calls of tools, is the template's to judge."""
-    return (
-        isinstance(message, Mapping)
-        and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str | list) or "tool_calls" in message)
-    )
+    def _not_finite(self, value: float) -> ExecutionError:
+        problem = f"the model's logits hold {value}"
+        if self.settings.float32_cache:
+            return ExecutionError(f"{problem}, so its weights do, or its arithmetic overflows")
+        return ExecutionError(
+            f"{problem}, as happens when a key or value over 65,504 overflows a float16 cache, "
+            "such as a quantized model's; export the model without quantizing, or with "
+            "rushlight.llm.export(..., float32_cache=True)"
+        )
 
 
 def _common_length(a: list[int], b: list[int]) -> int:

@@ -1,8 +1,10 @@
 """Between text and tokens."""
 
 import base64
+import secrets
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Protocol, Self
 
 import tokenizers
@@ -15,8 +17,15 @@ _LOOK_BACK = 8
 
 
 class Tokenizer(Protocol):
+    @property
+    def added(self) -> Mapping[str, bool]:
+        """Each token that is matched wherever it is spelled, and whether it is special."""
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Special tokens spelled in the text are recognised. The flag adds the opening one."""
+
+    def encode_masked(self, text: str, masked: str, control: frozenset[str]) -> list[int]:
+        """Added tokens among `control` count only where `masked` spells them too."""
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special or unknown tokens, and with U+FFFD for part of a character."""
@@ -32,9 +41,34 @@ class JsonTokenizer:
             raise FormatError(f"{name} is damaged: {error}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
+        self._aliased: dict[frozenset[str], _Aliased] = {}
+
+    @cached_property
+    def added(self) -> Mapping[str, bool]:
+        tokens = self.backend.get_added_tokens_decoder().values()
+        return {token.content: token.special for token in tokens}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_masked(self, text: str, masked: str, control: frozenset[str]) -> list[int]:
+        encoding = self.backend.encode(text, add_special_tokens=False)
+        own, any_forged = [], False
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if (spelling := self._spellings.get(token)) is not None and spelling in control:
+                if (place := masked.find(spelling, start, end)) >= 0:
+                    own.append((place, spelling))
+                else:
+                    any_forged |= _spells(self.backend, text[start:end], spelling)
+        if not any_forged:
+            return encoding.ids
+        if control not in self._aliased:
+            self._aliased[control] = _Aliased(self.backend, control)
+        return self._aliased[control].encode(text, own)
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {n: token.content for n, token in self.backend.get_added_tokens_decoder().items()}
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.backend.decode(tokens)
@@ -50,6 +84,48 @@ class JsonTokenizer:
             return cls(zlib.decompressobj().decompress(data, _LARGEST_DEFINITION))
         except (TypeError, ValueError, zlib.error) as error:
             raise FormatError(f"the model's tokenizer is damaged: {error}") from None
+
+
+class _Aliased:
+    """The same tokenizer, but its control tokens go by names that no text can guess."""
+
+    def __init__(self, original: tokenizers.Tokenizer, control: frozenset[str]) -> None:
+        self._backend = backend = tokenizers.Tokenizer(original.model)
+        backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        self._aliases = {spelling: f"<{secrets.token_hex()}>" for spelling in control}
+        added = original.get_added_tokens_decoder()
+        self._control = {n: token.content for n, token in added.items() if token.content in control}
+        for token in added.values():
+            token.content = self._aliases.get(token.content, token.content)
+        backend.add_tokens(list(added.values()))
+        self._originals = {backend.token_to_id(token.content): n for n, token in added.items()}
+
+    def encode(self, text: str, own: list[tuple[int, str]]) -> list[int]:
+        """`own` has the place and spelling of each control token that counts."""
+        pieces, done = [], 0
+        for place, spelling in own:
+            pieces += [text[done:place], self._aliases[spelling]]
+            done = place + len(spelling)
+        text = "".join(pieces) + text[done:]
+        encoding, tokens = self._backend.encode(text, add_special_tokens=False), []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._originals:
+                tokens.append(self._originals[token])
+            elif token in self._control and _spells(
+                self._backend, text[start:end], self._control[token]
+            ):
+                # The model's own vocabulary has it too, as a unigram model's does.
+                parts = map(self._backend.model.tokenize, self._control[token])
+                tokens += [each.id for part in parts for each in part]
+            else:
+                tokens.append(token)
+        return tokens
+
+
+def _spells(backend: tokenizers.Tokenizer, text: str, spelling: str) -> bool:
+    """The unknown token also stands for text that does not spell it."""
+    normalize = backend.normalizer.normalize_str if backend.normalizer else str
+    return spelling in text or spelling in normalize(text) or normalize(spelling) in normalize(text)
 
 
 class TextStream:

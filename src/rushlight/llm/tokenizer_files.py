@@ -11,9 +11,10 @@ from rushlight.formats.files import FilePath, map_file, require_path
 from rushlight.llm.sampling import Sampling, require_count
 from rushlight.llm.settings import Settings
 from rushlight.llm.tokenizer import JsonTokenizer, Tokenizer
-from rushlight.llm.tokenizer_models import SentencePieceTokenizer, TiktokenTokenizer
+from rushlight.llm.tokenizer_models import AddedToken, SentencePieceTokenizer, TiktokenTokenizer
 
 _NAMES = ("tokenizer.json", "tokenizer.model")
+_OTHER_TEMPLATES = "additional_chat_templates"
 # Each may open with a byte-order mark.
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*(?=\{\s*\")")
 _TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?\s*[\w+/]+=* \d+\s")
@@ -63,11 +64,7 @@ class TokenizerFiles:
     def settings(self, context: int, stop_tokens: list[int]) -> Settings:
         """With no word of which tokens end a text, every special token does."""
         generation = self._beside("generation_config.json")
-        named = {
-            name: text
-            for name, token in self._config.items()
-            if name.endswith("_token") and (text := _content(token))
-        }
+        named = self._named_tokens()
         listed = generation.get("eos_token_id")
         ends = [*(listed if isinstance(listed, list) else [listed]), *stop_tokens]
         ends.append(self._special.get(named.get("eos_token", "")))
@@ -78,26 +75,48 @@ class TokenizerFiles:
             sampling = default_sampling(generation)
         except InputError as error:
             raise FormatError(f"{self.path.with_name('generation_config.json')}: {error}") from None
-        return Settings(context, sorted(set(stops)), self._template(), named, sampling)
+        settings = Settings(context, sorted(set(stops)), special_tokens=named, sampling=sampling)
+        return settings.with_templates(self._template_files() or self._configured_templates())
 
-    def _template(self) -> str | None:
-        match self._text("chat_template.jinja") or self._config.get("chat_template"):
+    def _named_tokens(self) -> dict[str, str]:
+        tokens = {name: token for name, token in self._config.items() if name.endswith("_token")}
+        for key in ("model_specific_special_tokens", "extra_special_tokens"):
+            if isinstance(more := self._config.get(key), dict):
+                tokens |= more
+        return {name: text for name, token in tokens.items() if (text := _content(token))}
+
+    def _template_files(self) -> dict[str, str]:
+        others = sorted(self.path.with_name(_OTHER_TEMPLATES).glob("*.jinja"))
+        names = {"default": "chat_template.jinja"}
+        names |= {each.stem: f"{_OTHER_TEMPLATES}/{each.name}" for each in others}
+        return {name: text for name, file in names.items() if (text := self._text(file))}
+
+    def _configured_templates(self) -> dict[str, str]:
+        match self._config.get("chat_template"):
             case str(template):
-                return template
-            case list(templates):
-                for each in templates:
-                    match each:
-                        case {"name": "default", "template": str(template)}:
-                            return template
-        return None
+                return {"default": template}
+            case dict(named):
+                pairs = list(named.items())
+            case list(listed):
+                entries = (each for each in listed if isinstance(each, dict))
+                pairs = [(each.get("name"), each.get("template")) for each in entries]
+            case _:
+                return {}
+        return {str(name): template for name, template in pairs if isinstance(template, str)}
 
-    def _added_tokens(self) -> dict[str, int]:
+    def _added_tokens(self) -> list[AddedToken]:
         listed = self._config.get("added_tokens_decoder")
         pairs = listed.items() if isinstance(listed, dict) else ()
-        return {_content(token): int(n) for n, token in pairs if n.isdecimal()}
+        return [
+            AddedToken(
+                int(n), text, not isinstance(token, dict) or token.get("special") is not False
+            )
+            for n, token in pairs
+            if n.isdecimal() and (text := _content(token))
+        ]
 
     def _text(self, name: str) -> str | None:
-        path = self.path.with_name(name)
+        path = self.path.parent / name
         if self.path.name not in _NAMES or not path.exists():
             return None
         try:

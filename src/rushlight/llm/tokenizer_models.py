@@ -2,11 +2,12 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
-from importlib import import_module
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from rushlight.errors import FormatError, UnsupportedError, needs_extra
+from rushlight.errors import FormatError
+from rushlight.lazy import require
+from rushlight.llm.spelling import any_of
 
 # A tiktoken file holds neither of these. They are Llama 3's, as in ExecuTorch.
 _LLAMA_3_WORDS = (
@@ -24,14 +25,29 @@ _LLAMA_3_SPECIAL = {
     "<|python_tag|>": 10,
 }
 _LLAMA_3_RESERVED = 256
+_TAG = re.compile(r"<.+>|\[.+\]")
+
+
+class AddedToken(NamedTuple):
+    id: int
+    text: str
+    is_special: bool
 
 
 def _library(name: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        advice = needs_extra("this tokenizer", name, "tokenizers")
-        raise UnsupportedError(f"{advice}, or give the model's tokenizer.json") from None
+    return require(name, "a tokenizer.model, unlike a tokenizer.json,", "tokenizers")
+
+
+def _parts(
+    text: str, masked: str, spelled: re.Pattern[str], control: frozenset[str]
+) -> Iterator[tuple[str, str]]:
+    """Each stretch of ordinary text, with the spelled token that ends it, or "" for the last."""
+    done = 0
+    for found in spelled.finditer(text):
+        if found[0] not in control or masked.startswith(found[0], found.start()):
+            yield text[done : found.start()], found[0]
+            done = found.end()
+    yield text[done:], ""
 
 
 class TiktokenTokenizer:
@@ -51,6 +67,8 @@ class TiktokenTokenizer:
             raise FormatError(f"{name} is damaged: some tokens are missing or repeated")
         self.size = len(ranks) + _LLAMA_3_RESERVED
         self.special = {text: len(ranks) + n for text, n in _LLAMA_3_SPECIAL.items()}
+        self.added = dict.fromkeys(self.special, True)
+        self._spelled = any_of(frozenset(self.special))
         self._encoding = tiktoken.Encoding(
             name, pat_str=_LLAMA_3_WORDS, mergeable_ranks=ranks, special_tokens=self.special
         )
@@ -59,12 +77,19 @@ class TiktokenTokenizer:
         opening = [self.special["<|begin_of_text|>"]] if add_special_tokens else []
         return opening + self._encoding.encode(text, allowed_special="all")
 
+    def encode_masked(self, text: str, masked: str, control: frozenset[str]) -> list[int]:
+        tokens = []
+        for ordinary, spelling in _parts(text, masked, self._spelled, control):
+            tokens += self._encoding.encode_ordinary(ordinary)
+            tokens += [self.special[spelling]] if spelling else []
+        return tokens
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoding.decode([token for token in tokens if token < self._ordinary])
 
 
 class SentencePieceTokenizer:
-    def __init__(self, definition: bytes, name: str, added: Mapping[str, int]) -> None:
+    def __init__(self, definition: bytes, name: str, added: Sequence[AddedToken]) -> None:
         self._model = model = _library("sentencepiece").SentencePieceProcessor()
         try:
             model.LoadFromSerializedProto(definition)
@@ -72,18 +97,52 @@ class SentencePieceTokenizer:
             raise FormatError(f"{name} is a damaged SentencePiece model") from None
         silent = (n for n in range(len(model)) if model.is_control(n) or model.is_unknown(n))
         self.special = {model.id_to_piece(n): n for n in silent}
-        self.special |= {text: n for text, n in added.items() if text and n >= len(model)}
+        self.special |= {each.text: each.id for each in added if each.id >= len(model)}
         self.size = len(model)
         self._silent = set(self.special.values())
-        longest_first = sorted(self.special, key=len, reverse=True)
-        self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._spelled = any_of(frozenset(self.special))
+        # The library itself matches "user-defined" pieces, such as Gemma's turns. They score 0.
+        unscored = (n for n in range(len(model)) if not model.get_score(n) and not model.is_byte(n))
+        self.added = dict.fromkeys(filter(_TAG.fullmatch, map(model.id_to_piece, unscored)), False)
+        self.added |= {each.text: each.is_special for each in added}
+        self.added |= {text: True for text, n in self.special.items() if n < len(model)}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         opening = self._model.bos_id()
         tokens = [opening] if add_special_tokens and opening >= 0 else []
-        for part in self._spelled.split(text):
-            tokens += [self.special[part]] if part in self.special else self._model.encode(part)
+        return tokens + self.encode_masked(text, text, frozenset())
+
+    def encode_masked(self, text: str, masked: str, control: frozenset[str]) -> list[int]:
+        pieces = {self._model.piece_to_id(each): each for each in control - self.special.keys()}
+        pieces.pop(self._model.unk_id(), None)
+        tokens, done = [], 0
+        for ordinary, spelling in _parts(text, masked, self._spelled, control):
+            tokens += self._encode_stretch(ordinary, masked[done : done + len(ordinary)], pieces)
+            tokens += [self.special[spelling]] if spelling else []
+            done += len(ordinary) + len(spelling)
         return tokens
+
+    def _encode_stretch(self, text: str, masked: str, pieces: dict[int, str]) -> list[int]:
+        """The library gives control `pieces` wherever it finds them, so some are taken apart."""
+        is_own, done = [], 0
+        for found in any_of(frozenset(pieces.values())).finditer(masked):
+            between = self._model.encode(text[done : found.start()])
+            is_own += [False for token in between if token in pieces] + [True]
+            done = found.end()
+        verdicts, tokens = iter(is_own), []
+        for token in self._model.encode(text):
+            if token in pieces and not next(verdicts, False):
+                tokens += [n for character in pieces[token] for n in self._character(character)]
+            else:
+                tokens.append(token)
+        return tokens
+
+    def _character(self, character: str) -> list[int]:
+        """Its piece, or else its bytes', without the space that `encode` puts first."""
+        number, unknown = self._model.piece_to_id, self._model.unk_id()
+        if number(character) != unknown:
+            return [number(character)]
+        return [number(f"<0x{byte:02X}>") for byte in character.encode()]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._model.decode([n for n in tokens if n < self.size and n not in self._silent])
