@@ -15,6 +15,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.exir import recurrent
 from rushlight.exir.graphs import fake_mode_of
+from rushlight.exir.layers import traceable_layers
 from rushlight.exir.size_memo import remembering_size_arithmetic
 
 aten = torch.ops.aten
@@ -36,7 +37,8 @@ def corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
     rules[operator] = broadcast_first
     try:
         refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
-        with refining, remembering_size_arithmetic(), recurrent.traced_as_scans(but=preserved):
+        scans = recurrent.traced_as_scans(but=preserved)
+        with refining, remembering_size_arithmetic(), scans, traceable_layers():
             yield
     finally:
         rules[operator] = rule

@@ -2,15 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._higher_order_ops.scan import scan_op
+
+from rushlight.exir.packing import Layout
+from rushlight.exir.redirection import traced_as
 
 aten = torch.ops.aten
 
@@ -38,9 +39,17 @@ def _plain(activation: Callable[[Tensor], Tensor]) -> Step:
 
 
 def _sweep(
-    step: Step, x: Tensor, state: list[Tensor], parameters: Sequence[Tensor], has_biases: bool
+    step: Step,
+    sequences: list[Tensor],
+    state: list[Tensor],
+    parameters: Sequence[Tensor],
+    has_biases: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    """One layer in one direction: its output at every step, and its last state."""
+    """One layer in one direction: its output at every step, and its last state.
+
+    The input may be followed by a mask. Where that is false, the state stays as it is.
+    """
+    x, *masks = sequences
     input_weight, weight, *others = parameters
     biases, projection = (others[:2], others[2:]) if has_biases else ([], others)
     # Only the GRU gates its second bias, so any other layer adds both outside the loop.
@@ -48,11 +57,14 @@ def _sweep(
     rows = torch.nn.functional.linear(x, input_weight, sum(outer[1:], outer[0]) if outer else None)
 
     def body(*arguments: Tensor) -> list[Tensor]:
-        new = step(*arguments)
+        old, (row, *others) = arguments[: len(state)], arguments[len(state) :]
+        new = step(*old, row, *others[len(masks) :])
+        if masks:
+            new = tuple(torch.where(others[0], *pair) for pair in zip(new, old, strict=True))
         return [*new, new[0].clone()]  # A scan's results may not alias each other.
 
     weights = (weight.t(), *inner, *(each.t() for each in projection))
-    *last, outputs = scan_op(body, [each.clone() for each in state], [rows], weights)
+    *last, outputs = scan_op(body, [each.clone() for each in state], [rows, *masks], weights)
     return outputs, last
 
 
@@ -67,6 +79,7 @@ def _layers(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    masks: Sequence[Tensor] = (),
 ) -> tuple[Tensor, ...]:
     initial = [initial] if isinstance(initial, Tensor) else initial
     directions = 1 + bidirectional
@@ -79,30 +92,41 @@ def _layers(
         for backwards in range(directions):
             n = len(finals)
             own, state = parameters[n * count : (n + 1) * count], [each[n] for each in initial]
-            y, state = _sweep(step, x.flip(0) if backwards else x, state, own, has_biases)
+            sequences = [each.flip(0) if backwards else each for each in (x, *masks)]
+            y, state = _sweep(step, sequences, state, own, has_biases)
             outputs.append(y.flip(0) if backwards else y)
             finals.append(state)
         x = torch.cat(outputs, 2) if bidirectional else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
 
 
+def _packed_layers(
+    step: Step, data: Tensor, batch_sizes: Tensor, initial: Tensor | Sequence[Tensor], *options: Any
+) -> tuple[Tensor, ...]:
+    batch = (initial if isinstance(initial, Tensor) else initial[0]).shape[1]
+    layout = Layout(batch_sizes, batch, data.shape[0])
+    masks = [layout.present.unsqueeze(2)]
+    padded, *last = _layers(step, layout.padded(data), initial, *options, False, masks)  # type: ignore[call-arg]
+    return layout.packed(padded), *last
+
+
+_STEPS: dict[Any, Step] = {
+    aten.lstm: _lstm,
+    aten.gru: _gru,
+    aten.rnn_tanh: _plain(torch.tanh),
+    aten.rnn_relu: _plain(torch.relu),
+}
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.lstm.input: partial(_layers, _lstm),
-    aten.gru.input: partial(_layers, _gru),
-    aten.rnn_tanh.input: partial(_layers, _plain(torch.tanh)),
-    aten.rnn_relu.input: partial(_layers, _plain(torch.relu)),
+    overload: partial(layers, step)
+    for packet, step in _STEPS.items()
+    for overload, layers in ((packet.input, _layers), (packet.data, _packed_layers))
 }
 
 
 @contextmanager
 def traced_as_scans(but: Collection[Any] = ()) -> Iterator[None]:
-    """Tracing runs an operator's Python kernels to learn its shapes, even if it stays whole."""
-    keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
-    with ExitStack() as stack, warnings.catch_warnings():
+    kernels = {op: torch.no_grad()(DECOMPOSITIONS[op]) for op in DECOMPOSITIONS.keys() - set(but)}
+    with traced_as(kernels), warnings.catch_warnings():
         # PyTorch warns about a list that its own recurrent modules keep.
         warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        for operator in DECOMPOSITIONS.keys() - set(but):
-            kernels = dict.fromkeys(keys, torch.no_grad()(DECOMPOSITIONS[operator]))
-            stack.enter_context(mock.patch.dict(operator.py_kernels, kernels))
-            stack.enter_context(mock.patch.dict(operator._dispatch_cache, clear=True))
         yield

@@ -15,8 +15,10 @@ from rushlight.exir.decompositions import (  # noqa: F401 (importing a family re
     sampling,
     scatters,
     selection,
+    short_time,
     solvers,
 )
+from rushlight.exir.decompositions.suppression import torchvision_decompositions
 from rushlight.exir.decompositions.table import DECOMPOSITIONS, aten
 
 # PyTorch has rules for these, which its default table leaves out.
@@ -52,6 +54,7 @@ _NEVER_DECOMPOSED = [
 def decomposition_table() -> CustomDecompTable:
     table = torch.export.default_decompositions()
     table.update(get_decompositions(_ALSO_DECOMPOSED) | DECOMPOSITIONS)
+    table.update(torchvision_decompositions())
     for operator in _NEVER_DECOMPOSED:
         table.pop(operator, None)
     return table
