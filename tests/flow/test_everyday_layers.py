@@ -127,6 +127,22 @@ def test_the_options_of_short_time_transforms():
     check(function, torch.randn(40), torch.randn(7, 9, dtype=torch.cfloat), torch.rand(7) + 1)
 
 
+def test_every_window():
+    def function(x):
+        kinds = (
+            torch.bartlett_window,
+            torch.blackman_window,
+            torch.hamming_window,
+            torch.kaiser_window,
+        )
+        windows = [kind(*given) for kind in kinds for given in ([1], [8], [7, False])]
+        windows += torch.hamming_window(6, True, 0.6, 0.3), torch.kaiser_window(9, False, 5.0)
+        # PyTorch leaves rounding errors where a window is zero.
+        return [x + each for each in (*windows, torch.blackman_window(5, dtype=torch.float64))]
+
+    check(function, torch.ones(1))
+
+
 def test_windows_that_leave_a_gap_fail_the_call():
     z = torch.randn(9, 5, dtype=torch.cfloat)
     program = exported(

@@ -1,5 +1,10 @@
-"""Short-time Fourier transforms. PyTorch's own rules hold for only some lengths of the signal."""
+"""Short-time Fourier transforms and their windows.
 
+PyTorch's own rules for the transforms hold for only some lengths of the signal.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +15,43 @@ from rushlight.exir.decompositions.table import aten, decomposes
 
 # PyTorch refuses windows that cover some sample with less than this.
 _LEAST_COVER = 1e-11
+
+
+def _window(
+    shape: Callable[..., Tensor],
+    length: int,
+    periodic: bool = True,
+    *parameters: float,
+    **options: Any,
+) -> Tensor:
+    """`shape` takes positions from -1 to 1. A periodic window lacks the last of them."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if length <= 1:
+        return torch.ones(length, dtype=dtype)
+    positions = torch.arange(length, dtype=torch.float64) * 2 / (length - 1 + periodic) - 1
+    return shape(positions, *parameters).to(dtype)
+
+
+def _hamming(x: Tensor, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+    return alpha + beta * (torch.pi * x).cos()
+
+
+def _blackman(x: Tensor) -> Tensor:
+    return 0.42 + 0.5 * (torch.pi * x).cos() + 0.08 * (2 * torch.pi * x).cos()
+
+
+def _kaiser(x: Tensor, beta: float = 12.0) -> Tensor:
+    return (beta * (1 - x * x).sqrt()).i0() / x.new_full((), beta).i0()
+
+
+for _packet, _shape in {
+    aten.bartlett_window: lambda x: 1 - x.abs(),
+    aten.blackman_window: _blackman,
+    aten.hamming_window: _hamming,
+    aten.kaiser_window: _kaiser,
+}.items():
+    _overloads = (getattr(_packet, name) for name in _packet.overloads() if "out" not in name)
+    decomposes(*_overloads)(partial(_window, _shape))
 
 
 def _centred(window: Tensor | None, length: int | None, n_fft: int, dtype: torch.dtype) -> Tensor:
