@@ -69,11 +69,13 @@ def test_other_errors_pass():
         {}[0]
 
 
-def test_a_broken_dependency_of_transformers_is_named(tmp_path):
-    (tmp_path / "regex.py").write_text("raise ImportError('undefined symbol: f')")
-    command = [sys.executable, "-m", "rushlight", "export", "./folder", "-o", "m.pte"]
+@pytest.mark.parametrize("dependency", ["regex", "safetensors"])  # imported at once, and on use
+def test_a_broken_dependency_of_transformers_is_named(tmp_path, dependency):
+    (tmp_path / f"{dependency}.py").write_text("raise ImportError('undefined symbol: f')")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    command = [sys.executable, "-m", "rushlight", "export", "./", "-o", "m.pte"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.stderr == (
-        "error: transformers is installed, but fails to import, in regex: "
+        f"error: transformers is installed, but fails to import, in {dependency}: "
         "ImportError: undefined symbol: f\n"
     )

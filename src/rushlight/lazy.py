@@ -43,7 +43,9 @@ def explaining_imports() -> Iterator[None]:
     """Name a library that is missing or broken. Some import their parts long after they load."""
     try:
         yield
-    except Error:
+    except Error as error:  # Its words may blame the model for a part that failed to import.
+        if (libraries := _importing(error)) and libraries[0] in _EXPORT_EXTRA:
+            raise ExportError(_broken(libraries[0], error)) from error
         raise
     except Exception as error:
         if (missing := _missing(error)) in _EXPORT_EXTRA:

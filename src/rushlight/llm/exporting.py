@@ -91,8 +91,7 @@ def _checked_context(config: Any, context: int | None) -> int:
 @contextmanager
 def _refusing(config: Any) -> Iterator[None]:
     try:
-        with explaining_imports():
-            yield
+        yield
     except Exception as error:
         cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
         raise ExportError(
