@@ -1,7 +1,8 @@
 """Attention that never stores the score matrix.
 
 A task takes a block of queries through the keys, a block at a time. Each query keeps its greatest
-score so far, and its sums are rescaled whenever that grows.
+score so far, and its sums are rescaled whenever that grows. Keys that a causal mask hides are
+skipped, unless they hold a NaN or an infinity that PyTorch would spread.
 """
 
 import math
@@ -9,21 +10,17 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
-from operator import add, and_, le, lt
+from operator import add
 from typing import NamedTuple
 
-from rushlight.compiler.dtypes import FLOAT32
+from rushlight.compiler.dtypes import BOOL, FLOAT32
 from rushlight.compiler.ir.expression import (
     ATTEND_OR_ZERO,
-    Expr,
-    Lookup,
     Reduce,
     as_expr,
-    as_index,
     work,
 )
 from rushlight.compiler.ir.index import (
-    Axis,
     Index,
     ceil_divide,
     lower,
@@ -32,17 +29,17 @@ from rushlight.compiler.ir.index import (
     product,
     upper,
 )
-from rushlight.compiler.ir.quantization import arguments_of
-from rushlight.compiler.ir.term import find, free, replace, substitute
+from rushlight.compiler.ir.term import find, replace, substitute
 from rushlight.compiler.kernels.blocks import even_part, helper_tasks
-from rushlight.compiler.kernels.evaluator import Evaluator
+from rushlight.compiler.kernels.causal_mask import causal_mask
+from rushlight.compiler.kernels.evaluator import CHAINS, Evaluator
 from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.lanes import lane, lanes_in, widths
 from rushlight.compiler.kernels.nest import Nest
 from rushlight.compiler.kernels.tile import Point, roles, row_point
 from rushlight.compiler.language.maths import exp_of_nonpositive
 from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, at_least, at_most, where
+from rushlight.compiler.language.values import Value, at_least, at_most, multiply_add, where
 from rushlight.compiler.target import Target
 
 _KEYS_IN_BLOCK = 256
@@ -52,35 +49,6 @@ _MOST_TILES_IN_BLOCK = 64
 class Keys(NamedTuple):
     first: Index
     length: Index
-
-
-def _end_of_visible(score: Expr, key: Axis) -> "Index | None":
-    """A key from which on the score is minus infinity, as a causal mask makes it."""
-    ends = (_end_of_true(each, key) for each in _masks(score))
-    return next((end for end in ends if end is not None), None)
-
-
-def _masks(score: Expr) -> Iterator[Expr]:
-    """Conditions, each of which must hold for the score to be above minus infinity."""
-    for addend in arguments_of(add, score):
-        yield from _masks(addend)
-    choice = arguments_of(where, score)
-    pending = [choice[0]] if choice and choice[2] is as_expr(-math.inf, FLOAT32) else []
-    while pending:
-        condition = pending.pop()
-        pending += arguments_of(and_, condition)
-        yield condition
-
-
-def _end_of_true(condition: Expr, key: Axis) -> "Index | None":
-    """The `end` for which a comparison of indices says `key < end`."""
-    sides = arguments_of(le, condition) or arguments_of(lt, condition)
-    left, right = map(as_index, sides) if sides else (None, None)
-    if left is None or right is None or find(Lookup, left, right):
-        return None
-    end = right - left + key + (1 if arguments_of(le, condition) else 0)
-    is_small = abs(lower(end)) + abs(upper(end)) < 1 << 31
-    return end if is_small and key not in free(end) else None
 
 
 class Attention(Kernel):
@@ -93,7 +61,7 @@ class Attention(Kernel):
         (self._depth,) = self._dot.axes
         self._batch, self._rows, column = roles(nest.axes, score, value, self._dot.operands[1])
         assert column is not None
-        self._column = column
+        self._column, self._mask = column, causal_mask(self._attend)
         self.height = product(axis.extent for axis in self._rows)
         self.work = work(nest.destination, nest.body) // self._lanes
         pairs = product(axis.extent for axis in self._batch) * self.height * self._key.extent
@@ -153,14 +121,16 @@ class Attention(Kernel):
                 zero = code.function.constant(0, FLOAT32, self._lanes)
                 code.address(state, vector * self._lanes).store(zero)
             state[self._top] = -math.inf
+        first_hidden = self._first_hidden(code, batch, first_tile * rows, tiles * rows)
         with code.loop(ceil_divide(self._key.extent, self._keys)) as key_block:
             first_key = key_block * self._keys
             self._stage(code, batch, self._block(first_key), staged)
+            spoiled = self._is_spoiled(code, batch, self._block(first_key), first_hidden)
             with code.loop(self._most_tiles, 0, tiles) as tile:
                 first_row = (first_tile + tile) * rows
                 state = code.address(states, tile * rows * self._state_stride)
                 points = [self._row(batch, first_row + number) for number in range(rows)]
-                with self._visible(code, points, first_key) as keys:
+                with self._visible(code, points, first_key, spoiled) as keys:
                     self._score(code, scores, points, keys, staged)
                     with code.loop(rows) as number:
                         row = self._row(batch, first_row + number)
@@ -168,7 +138,10 @@ class Attention(Kernel):
                         top = self._modify(code, row_scores, row, keys)
                         row_state = code.address(state, number * self._state_stride)
                         self._exponentiate(code, row_scores, row_state, top, keys.length)
-                    self._mix(code, scores, state, batch, keys, staged)
+                    with code.function.when(~spoiled):
+                        self._mix(code, scores, state, batch, keys, staged)
+                    with code.function.when(spoiled):
+                        self._mix_by_row(code, scores, state, batch, first_row, keys)
         with code.loop(self._most_tiles * rows, 0, tiles * rows) as number:
             state = code.address(states, number * self._state_stride)
             self._finish(code, state, self._row(batch, first_tile * rows + number))
@@ -179,18 +152,75 @@ class Attention(Kernel):
     def _block(self, first_key: Index) -> Keys:
         return Keys(first_key, minimum(self._key.extent - first_key, self._keys))
 
+    def _first_hidden(self, code: Evaluator, batch: Point, first_row: Index, rows: Value) -> Value:
+        """The first key that may be skipped for any of a task's queries, yet reach one."""
+        first = Variable(code.value(as_expr(self._key.extent)))
+        if self._mask and self._mask.reach != self._mask.end:
+            with code.loop(self._most_tiles * self._tile_rows, 0, rows) as number:
+                end = substitute(self._mask.end, self._row(batch, first_row + number))
+                first.set(at_most(first.get(), code.value(as_expr(end))))
+        return first.get()
+
+    def _is_spoiled(self, code: Evaluator, batch: Point, block: Keys, first_hidden: Value) -> Value:
+        """Whether a block's hidden part holds a number that is not finite, or might overflow."""
+        if not self._mask or self._mask.reach == self._mask.end:
+            return code.function.constant(False, BOOL)
+        operands = {self._column: self._attend.operands[1]}
+        if self._mask.is_added:
+            operands[self._depth] = self._dot.operands[1]
+        first, length = (code.value(as_expr(each)) for each in block)
+        start = at_most(at_least(first_hidden - first, 0), length)
+        totals, wide = [], CHAINS * self._lanes
+        for axis, operand in operands.items():
+            zeros = (code.function.constant(0, FLOAT32, n) for n in widths(axis.extent, wide))
+            sums = {zero.lanes: Variable(zero) for zero in zeros}
+            with code.loop(self._keys, start, length) as step:
+                for position in code.sweep(axis.extent, wide):
+                    point = batch | {self._key: block.first + step, axis: position}
+                    value, total = code.value(substitute(operand, point)), sums[lanes_in(position)]
+                    total.set(multiply_add(value, value, total.get()))
+            totals += [total.get().fold(add) for total in sums.values()]
+        return ~(reduce(add, totals, code.function.constant(0, FLOAT32)) < math.inf)
+
     @contextmanager
-    def _visible(self, code: Evaluator, rows: list[Point], first_key: Index) -> Iterator[Keys]:
+    def _visible(
+        self, code: Evaluator, rows: list[Point], first_key: Index, spoiled: Value
+    ) -> Iterator[Keys]:
         """The part of a block that a causal mask leaves to a tile, unless it leaves none."""
-        block, end = self._block(first_key), _end_of_visible(self._attend.operands[0], self._key)
-        if end is None:
+        block = self._block(first_key)
+        if self._mask is None:
             yield block
             return
-        ends = (code.value(as_expr(substitute(end, row) - first_key)) for row in rows)
-        vectors = (at_most(reduce(at_least, ends), self._keys) + (self._lanes - 1)) / self._lanes
+        ends = (code.value(as_expr(substitute(self._mask.end, row) - first_key)) for row in rows)
+        end = where(spoiled, self._keys, at_most(reduce(at_least, ends), self._keys))
+        vectors = (end + (self._lanes - 1)) / self._lanes
         with code.function.when(vectors > 0):
             count = code.bind(vectors, self._keys // self._lanes + 1) * self._lanes
             yield Keys(first_key, minimum(block.length, count))
+
+    def _mix_by_row(
+        self,
+        code: Evaluator,
+        weights: Pointer,
+        state: Pointer,
+        batch: Point,
+        first_row: Index,
+        keys: Keys,
+    ) -> None:
+        """As `_mix`, but each query reads just the values that it would in PyTorch."""
+        if self._mask is None:
+            return
+        with code.loop(self._tile_rows) as number:
+            row = self._row(batch, first_row + number)
+            count = minimum(keys.length, substitute(self._mask.reach, row) - keys.first)
+            with code.loop(self._keys, 0, count) as step:
+                weight = code.read(weights, number * self._scores_stride + step)
+                for column in code.sweep(self._column.extent, self._lanes):
+                    point = row | {self._key: keys.first + step, self._column: column}
+                    value = code.value(substitute(self._attend.operands[1], point))
+                    place = number * self._state_stride + column
+                    total = multiply_add(weight, value, code.read(state, place))
+                    code.address(state, place).store(total)
 
     def _modify(self, code: Evaluator, scores: Pointer, row: Point, keys: Keys) -> Value:
         """Scale and mask one query's scores, and return the greatest."""
@@ -202,7 +232,9 @@ class Attention(Kernel):
         for key in code.sweep(extent, lanes, first_key // lanes, stop):
             raw = code.hold(code.read(scores, key - first_key))
             modified = replace(self._attend.operands[0], self._dot, raw)
+            # Where a mask is known to hide the whole vector, the score is one constant.
             score = code.value(substitute(modified, row | {self._key: key}))
+            score = score.broadcast(lanes_in(key))
             code.address(scores, key - first_key).store(score)
             top = tops[lanes_in(key)]
             top.set(at_least(top.get(), score))

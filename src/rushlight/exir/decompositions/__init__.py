@@ -9,6 +9,7 @@ from torch._decomp import get_decompositions
 from torch.export.decomp_utils import CustomDecompTable
 
 from rushlight.exir.decompositions import (  # noqa: F401 (importing a family registers it)
+    attention,
     binning,
     losses,
     pointwise,
