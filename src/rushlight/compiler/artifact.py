@@ -23,8 +23,8 @@ class Slot(IntEnum):
     POOL = 5
     PARALLEL = 6
     """The pool's function that runs a kernel. Not called with one thread."""
-    CALLBACK = 7
-    """A function from the number of a `Callback` to 0, or to 1 if it failed."""
+    HOST = 7
+    """The address of a `support.Host`, where Python runs the method."""
     FAILURE = 8
     """Set by a kernel: the number of its own check that failed."""
     DETAIL = 9
@@ -145,6 +145,9 @@ class Entry(NamedTuple):
     shares_work: bool = True
     """Whether any kernel may be large enough to hand to the pool."""
     trace: Trace | None = None
+    demand: int = 0
+    """The most bytes of activations, results and state that a call writes."""
+    demand_varies: bool = False
 
 
 class Artifact(NamedTuple):

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
 from rushlight.compiler.emit.bridge import add_bridge
-from rushlight.compiler.emit.entries import Emitter
+from rushlight.compiler.emit.entries import Emitter, EntryWriter
+from rushlight.compiler.emit.hosted import HostedWriter
+from rushlight.compiler.emit.interpreter import add_interpreter_calls
 from rushlight.compiler.emit.objects import new_module, object_code
 from rushlight.compiler.emit.pool import add_pool
 from rushlight.compiler.emit.stack import stack_bytes
@@ -96,16 +98,18 @@ def compile_program(
     show: Callable[[str, str], None] | None = None,
     traced: bool = False,
     limits: Limits = _DEFAULTS,
+    hosted: bool = False,
 ) -> Artifact:
     """`skip` names optimisations to leave out. `show` gets each stage's name and its result.
 
-    A `traced` method records when each of its kernels ends.
+    A `traced` method records when each of its kernels ends. A `hosted` one is for Python to
+    run: it polls for signals, and holds its sizes to the machine's memory.
     """
     graphs = _optimise(file, target, skip, show, limits)
     weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target, traced)
-    entries = _entries(emitter, graphs.methods, "")
-    preparation = emitter.entry(graphs.prepare, "prepare")
+    entries = _entries(emitter, graphs.methods, "", HostedWriter if hosted else EntryWriter)
+    preparation = EntryWriter(emitter, graphs.prepare, "prepare").write()
     _check_memory(file, graphs, [*entries.values(), preparation], weight_bytes, limits)
     if show:
         show("emit", str(emitter.module))
@@ -134,13 +138,13 @@ def compile_for_device(
     if arena_limit is not None:
         for method in graphs.methods:
             fit(method, emitter.chooser, arena_limit)
-    entries = _entries(emitter, graphs.methods, prefix)
+    entries = _entries(emitter, graphs.methods, prefix, EntryWriter)
     for entry in entries.values():
         emitter.module.get_global(entry.symbol).linkage = "hidden"
     # The tiles of constant products are already chosen, in the target's lanes.
     host = host._replace(lanes=target.lanes)
     packer = Emitter(new_module(host), host)
-    preparation = packer.entry(graphs.prepare, "prepare")
+    preparation = EntryWriter(packer, graphs.prepare, "prepare").write()
     _check_memory(file, graphs, [*entries.values(), preparation], weight_bytes, limits)
     packing = Artifact(
         (object_code(packer.module, host),),
@@ -184,8 +188,12 @@ def _check_memory(
     limits.check("memory", needed, f"{file.name} needs {needed:,} bytes at its greatest sizes")
 
 
-def _entries(emitter: Emitter, methods: list[Method], prefix: str) -> dict[str, Entry]:
-    return {m.name: emitter.entry(m, f"{prefix}method_{n}") for n, m in enumerate(methods)}
+def _entries(
+    emitter: Emitter, methods: list[Method], prefix: str, writer: type[EntryWriter]
+) -> dict[str, Entry]:
+    return {
+        m.name: writer(emitter, m, f"{prefix}method_{n}").write() for n, m in enumerate(methods)
+    }
 
 
 def _sources(prepare: Method) -> dict[int, Source]:
@@ -201,4 +209,5 @@ def compile_support(target: Target) -> bytes:
     module = new_module(target)
     add_pool(module, target)
     add_bridge(module, target)
+    add_interpreter_calls(module, target)
     return object_code(module, target)

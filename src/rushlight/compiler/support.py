@@ -7,6 +7,10 @@ LINE = 16
 MOST_THREADS = 256
 
 PARALLEL, WORK, BRIDGE = "rushlight_parallel", "rushlight_work", "rushlight_bridge"
+POLL, CALL_BACK = "rushlight_poll", "rushlight_call_back"
+
+SURELY_FITS = 16 << 20
+"""Bytes that any machine that runs Python can spare, so that they need no check."""
 
 
 class Pool(IntEnum):
@@ -16,6 +20,8 @@ class Pool(IntEnum):
     WAKE = 2
     STOP = 3
     """Once this is set, a worker that is woken returns."""
+    MAIN_THREAD = 4
+    """Python's number for the only thread that runs signal handlers."""
     KERNEL = LINE
     CONTEXT = LINE + 1
     TABLE = LINE + 2
@@ -30,6 +36,22 @@ class Worker(IntEnum):
     CLAIM = 0
     ASLEEP = 1
     LOCK = 2
+
+
+class Host(IntEnum):
+    """What a method needs from the Python that runs it."""
+
+    POLL = 0
+    CALL_BACK = 1
+    DISPATCHER = 2
+    """A Python function that takes the number of a `Callback`."""
+    MEMORY = 3
+    """The bytes that a call may write, or 0 if its greatest sizes fit."""
+    DUE = 4
+    """When signal handlers next run. This word and those after it start each call as 0."""
+    IS_LONG = 5
+    """Set once they have run."""
+    RAISED = 6
 
 
 class Bridge(IntEnum):
@@ -72,3 +94,5 @@ PACE_WORDS = Pace.HABITS + 2 * len(Habit)
 
 MISMATCH = -1
 """The bridge's status when an argument is not the array that the method expects."""
+RAISED = -2
+"""A method's status when a signal handler or a callback has raised."""

@@ -11,6 +11,7 @@ from rushlight.compiler.artifact import Port, Signature
 from rushlight.errors import FormatError, InputError
 from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
+from rushlight.runtime.machine import require_memory
 from rushlight.runtime.trees import LEAF, Tree, parse_tree
 
 
@@ -83,6 +84,8 @@ def as_array(port: Port, value: Any) -> np.ndarray:
             f"input {port.name!r} must have the shape {describe_shape(port)}, "
             f"but has {list(array.shape)}"
         )
+    if not array.flags.c_contiguous:  # A broadcast array may be far larger than its memory.
+        require_memory(array.nbytes, f"a row-major copy of input {port.name!r}")
     return np.require(array, dtype, ("C", "ALIGNED", "ENSUREARRAY")).view(dtype)
 
 

@@ -108,18 +108,14 @@ def current_shape(port: Port, context: np.ndarray | memoryview) -> tuple[int, ..
 
 
 class Dispatcher:
-    """What generated code calls. An exception waits in `raised` until that code has returned."""
+    """What generated code calls. That code undoes its work before an exception goes further."""
 
     def __init__(
         self, callbacks: list[tuple[Callback, Callable[..., Any]]], context: np.ndarray
     ) -> None:
         self._callbacks, self._context = callbacks, context
-        self.raised: BaseException | None = None
 
-    def native(self) -> Any:
-        return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(self._call)
-
-    def _call(self, number: int) -> int:
+    def __call__(self, number: int) -> None:
         callback, function = self._callbacks[number]
         try:
             returned = function(*self._argument(list(callback.arguments)))
@@ -130,10 +126,8 @@ class Dispatcher:
                 if not is_array(result) and not isinstance(result, np.generic):
                     raise ValueError(f"{port.name} must be an array, not {type(result).__name__}")
                 self._receive(port, borrow_array(result))
-        except BaseException as error:
-            self.raised = error
-            return 1
-        return 0
+        except Exception as error:
+            raise ExecutionError(f"{callback.origin}: it failed: {error}") from error
 
     def _array(self, port: Port) -> np.ndarray:
         dtype, shape = dtype_named(port.dtype or ""), current_shape(port, self._context)

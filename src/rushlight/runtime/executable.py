@@ -8,13 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from rushlight.compiler.artifact import Artifact, Entry, Slot, Source
-from rushlight.compiler.support import PARALLEL
+from rushlight.compiler.support import PARALLEL, SURELY_FITS
 from rushlight.errors import Error, ExecutionError, InputError
 from rushlight.formats.files import passing_over, unchanged
+from rushlight.runtime import machine
 from rushlight.runtime.native import Library, address_of, allocate
 from rushlight.runtime.threads import POOL, support_library
 
-REENTERED = "a delegate or custom operator cannot use the model that is calling it"
+REENTERED = "a delegate, custom operator or signal handler cannot use the model that is calling it"
 
 
 class Executable:
@@ -35,6 +36,13 @@ class Executable:
         self.turn = threading.RLock()
         """The methods share the arena and may share state, so their calls take turns."""
         self.is_running = False
+        packing = artifact.weight_bytes + artifact.prepare.arena_bytes
+        machine.require_memory(packing, "packing the weights")
+        state = max((sum(each.size for each in entry.states) for entry in entries), default=0)
+        self.has_vast_state = state > SURELY_FITS and (
+            2 * state > machine.memory_bytes() - artifact.weight_bytes
+        )
+        """Calls that each fit may yet fill the memory between them."""
         self.weights = allocate(artifact.weight_bytes, "the weights")
         self._workspace = self._new_workspace(entries)
         POOL.grow(threads)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from rushlight.compiler.artifact import Port, Slot
-from rushlight.compiler.support import BRIDGE, MISMATCH, PACE_WORDS
-from rushlight.errors import Error, ExecutionError, InputError
+from rushlight.compiler.support import BRIDGE, CALL_BACK, MISMATCH, PACE_WORDS, POLL, Host
+from rushlight.errors import ExecutionError, InputError
 from rushlight.formats.arrays import borrow_array, is_array
 from rushlight.formats.scalar_types import dtype_named
+from rushlight.runtime.allowance import held_to_memory
 from rushlight.runtime.arguments import (
     Parameters,
     any_from_torch,
@@ -24,7 +25,7 @@ from rushlight.runtime.arguments import (
 )
 from rushlight.runtime.callbacks import Dispatcher, current_shape, resolve
 from rushlight.runtime.executable import REENTERED, Executable, failure
-from rushlight.runtime.native import address_of, allocate, require_memory
+from rushlight.runtime.native import address_of, allocate
 from rushlight.runtime.state import StateStore
 from rushlight.runtime.threads import POOL, support_library
 from rushlight.runtime.trees import LEAF, result_tree
@@ -54,6 +55,13 @@ def _bridge(code: int, context: np.ndarray, pace: int, ports: Sequence[Port]) ->
     return create(address_of(definition), np.array(words, np.int64), definition)
 
 
+def _host(dispatcher: Dispatcher) -> np.ndarray:
+    host = np.zeros(len(Host), np.int64)
+    host[Host.POLL], host[Host.CALL_BACK] = map(support_library().address, (POLL, CALL_BACK))
+    host[Host.DISPATCHER] = id(dispatcher)
+    return host
+
+
 class Method:
     """Call it as the module was called, or `execute` it on a flat list."""
 
@@ -75,23 +83,19 @@ class Method:
             (c, resolve(c, payloads[c.payload] if c.payload else None)) for c in entry.callbacks
         ]
         self._dispatcher = Dispatcher(callbacks, context)
-        self._callback = self._dispatcher.native()
-        context[Slot.CALLBACK] = ctypes.cast(self._callback, ctypes.c_void_p).value
+        self._host = _host(self._dispatcher)
+        context[Slot.HOST] = address_of(self._host)
 
         self._results = [*signature.outputs, *(port for _, port in signature.mutations)]
         computed = [port for port in self._results if port.dtype is not None]
-        if not any(any(port.size_slots) for port in (*signature.inputs, *computed)):
-            results = sum(
-                math.prod(p.shape) * dtype_named(p.dtype or "").itemsize for p in computed
-            )
-            require_memory(entry.arena_bytes + results, f"each call of {name!r}")
         self._blanks = [_blank_maker(port) for port in computed]
         self._results_are_final = all(_is_plain_array(port) for port in self._results)
         arrays = [port for port in signature.inputs if port.dtype is not None]
         self._pace = np.zeros(PACE_WORDS, np.int64)
         pace = address_of(self._pace) if entry.shares_work and executable.threads > 1 else 0
         code = executable.library.address(entry.symbol)
-        self._native = _bridge(code, context, pace, arrays + computed)
+        native = _bridge(code, context, pace, arrays + computed)
+        self._native = held_to_memory(native, name, executable, self._host)
         self._parameters = Parameters(signature, name)
         self._direct = self._parameters.are_arrays and not signature.mutations
         self._has_numpy_types = all(dtype_named(p.dtype or "").isbuiltin == 1 for p in arrays)
@@ -169,7 +173,7 @@ class Method:
             if status == 0:
                 return results if self._results_are_final else self._finished(results)
             if status != MISMATCH:
-                raise self._error(status)
+                raise failure(self._entry, status, self._context)
         return None
 
     def _finished(self, arrays: list[np.ndarray]) -> list[Any]:
@@ -182,14 +186,6 @@ class Method:
                 result = np.ndarray(current_shape(port, self._words), result.dtype, result).copy()
             results.append(result)
         return results
-
-    def _error(self, status: int) -> BaseException:
-        raised, self._dispatcher.raised = self._dispatcher.raised, None
-        error: Error = failure(self._entry, status, self._context)
-        if isinstance(raised, Exception):
-            error = ExecutionError(f"{error}: {raised}")
-            error.__cause__ = raised
-        return error if raised is None or isinstance(raised, Exception) else raised
 
 
 def _blank_maker(port: Port) -> Callable[[], np.ndarray]:

@@ -81,10 +81,15 @@ def allocate(size: int, purpose: str) -> np.ndarray:
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 
 
-def require_memory(size: int, purpose: str) -> None:
-    """For bytes that will be written. The system would promise them, and then end the process."""
-    if size > _LARGE and size > (present := os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE):
-        raise ExecutionError(f"{purpose} needs {size:,} bytes, and this machine has {present:,}")
+def release(array: np.ndarray) -> None:
+    """Set bytes from `allocate` to zero. On Linux, they then cost nothing again."""
+    head = -address_of(array) % mmap.PAGESIZE
+    pages = max(array.size - head, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    extent = ctypes.c_void_p(address_of(array) + head), ctypes.c_size_t(pages)
+    if sys.platform == "linux" and ctypes.CDLL(None).madvise(*extent, mmap.MADV_DONTNEED) == 0:
+        array[:head] = array[head + pages :] = 0
+    else:
+        array[:] = 0
 
 
 def address_of(data: np.ndarray | memoryview) -> int:

@@ -154,7 +154,8 @@ class Program:
             if stage in shown or "all" in shown:
                 print(f"--- after {stage}\n{text}", file=sys.stderr)
 
-        options = skip, show if any(shown) else None, self._traced, self.limits
+        hosted = True
+        options = skip, show if any(shown) else None, self._traced, self.limits, hosted
         with self.unchanged():  # so that code for a mixture of two files never reaches the cache
             return compile_frugally(lambda: compile_program(file, self.target, *options))
 

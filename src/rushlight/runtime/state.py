@@ -9,7 +9,7 @@ import numpy as np
 from rushlight.compiler.artifact import State
 from rushlight.errors import ExecutionError, InputError
 from rushlight.runtime.executable import REENTERED, Executable
-from rushlight.runtime.native import address_of, allocate
+from rushlight.runtime.native import address_of, allocate, release
 
 if TYPE_CHECKING:
     from rushlight.runtime.memory import MemoryManager
@@ -53,8 +53,12 @@ class StateStore:
 
     def _fill(self, state: State, storage: np.ndarray, untouched: bool) -> None:
         initial = self._executable.initial_state[state.initial] if state.initial else None
-        if initial is not None or not untouched:
-            storage[:] = 0 if initial is None else initial
+        if initial is not None:
+            storage[:] = initial
+        elif self._executable.has_vast_state and self._memory is None:
+            release(storage)
+        elif not untouched:
+            storage[:] = 0
 
     def reset(self) -> None:
         with self._executable.turn:

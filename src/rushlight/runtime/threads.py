@@ -12,7 +12,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from rushlight.compiler.support import BRIDGE, LINE, MOST_THREADS, PARALLEL, WORK, Pool, Worker
+from rushlight.compiler.support import (
+    BRIDGE,
+    CALL_BACK,
+    LINE,
+    MOST_THREADS,
+    PARALLEL,
+    POLL,
+    WORK,
+    Pool,
+    Worker,
+)
 from rushlight.compiler.target import host_target
 from rushlight.errors import InputError
 from rushlight.runtime.cache import cached
@@ -30,7 +40,8 @@ def support_library() -> Library:
 
         return compile_support(target)
 
-    library = Library([cached(b"support", target, build)], (PARALLEL, WORK, BRIDGE))
+    symbols = PARALLEL, WORK, BRIDGE, POLL, CALL_BACK
+    library = Library([cached(b"support", target, build)], symbols)
     return _immortal(library)
 
 
@@ -58,6 +69,7 @@ class ThreadPool:
         self._words[:] = 0
         self._words[Pool.WAIT] = _python_function("PyThread_acquire_lock")
         self._words[Pool.WAKE] = _python_function("PyThread_release_lock")
+        self._words[Pool.MAIN_THREAD] = threading.main_thread().ident
         self._growing = threading.Lock()
         self.size = 1
 

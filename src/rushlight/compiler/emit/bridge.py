@@ -4,15 +4,16 @@ It is several times quicker than ctypes, which matters for models that take micr
 """
 
 from enum import IntEnum
+from functools import partial
 
 from llvmlite import ir
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT32, INT64
 from rushlight.compiler.emit.pacing import add_pacing
-from rushlight.compiler.emit.tracing import read_clock
+from rushlight.compiler.emit.tracing import nanoseconds
 from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value
 from rushlight.compiler.support import BRIDGE, MISMATCH, Bridge
 from rushlight.compiler.target import Target
@@ -70,18 +71,18 @@ def add_bridge(module: ir.Module, target: Target) -> None:
     thread = function.call("PyEval_SaveThread", returns=INT64)
     status = _paced_call(function, description, context, shapes.get())
     function.call("PyEval_RestoreThread", thread)
+    with (
+        function.when(status.ne(0)),
+        function.when(function.call("PyErr_Occurred", returns=INT64).ne(0)),
+    ):
+        function.finish(0)
     answer(status)
 
 
 def _paced_call(function: Function, description: Pointer, context: Pointer, shapes: Value) -> Value:
     choose, learn, alone = add_pacing(function.module, function.target)
     pace, parallel = description[Bridge.PACE], context[Slot.PARALLEL]
-    clock = stack_array(function, INT64, 2)
-
-    def now() -> Value:
-        read_clock(function, clock)
-        return clock[0] * 10**9 + clock[1]
-
+    now = partial(nanoseconds, function)
     with function.when(pace.ne(0)), function.when(function.call(choose, pace, now(), shapes).ne(0)):
         context[Slot.PARALLEL] = function.address_of(alone)
     status = function.call(description[Bridge.ENTRY], context, returns=INT64)

@@ -6,16 +6,19 @@ where each operand lies as a slot of the context and an offset.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from llvmlite import ir
 
 from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot, Trace
 from rushlight.compiler.dtypes import INT64, UINT8
+from rushlight.compiler.emit import interrupts
 from rushlight.compiler.emit.tracing import add_marker, bytes_moved, weights_read
 from rushlight.compiler.ir.graph import (
     Assign,
     Call,
+    Effect,
     Guard,
     Jump,
     Label,
@@ -31,8 +34,9 @@ from rushlight.compiler.kernels.kernel import Kernel
 from rushlight.compiler.kernels.nest import Lowering
 from rushlight.compiler.language.function import Function
 from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.language.values import Value, where
 from rushlight.compiler.passes.memory import Arena, weights_of
+from rushlight.compiler.support import RAISED, Host
 from rushlight.compiler.target import Target
 from rushlight.formats.container import round_up
 
@@ -52,15 +56,12 @@ class Emitter:
         self._functions: dict[object, Function] = {}
         self._dispatch = self._dispatcher() if target.threaded else None
 
-    def entry(self, method: Method, symbol: str) -> Entry:
-        return _EntryWriter(self, method, symbol).write()
-
     def run(
         self, caller: Function, group: list[Launch], tasks: Value, work: Value, backwards: bool
     ) -> None:
         """Have an entry run all the tasks of a group."""
         context, code = caller.parameters[0], self._function_for(group)
-        table = caller.table([word for each in group for word in each.operands.addresses()])
+        table = _table(caller, group)
         if self._dispatch:
             caller.call(self._dispatch, context, caller.address_of(code), table, tasks, work)
             return
@@ -71,27 +72,44 @@ class Emitter:
         else:
             caller.call(code, context, table, 0, count, scratch)
 
-    def _function_for(self, group: list[Launch]) -> Function:
+    def run_polling(
+        self, caller: Function, group: list[Launch], tasks: Value, work: Value, effort: Value
+    ) -> Value:
+        """As `run`, and gives whether a signal handler stopped it."""
+        code = caller.address_of(self._function_for(group))
+        if interrupts.may_have_long_tasks(group[0], self.target):
+            polling = caller.address_of(self._function_for(group, interrupts.PollingKernel))
+            code = where(effort / interrupts.LONG_TASK >= tasks, polling, code)
+        arguments = caller.parameters[0], code, _table(caller, group), tasks, work, effort
+        return caller.call(self._polling_dispatch, *arguments).ne(0)
+
+    @cached_property
+    def _polling_dispatch(self) -> Function:
+        assert self._dispatch
+        return interrupts.add_polling_dispatcher(self.module, self.target, self._dispatch)
+
+    def _function_for(self, group: list[Launch], kind: type[Function] = Function) -> Function:
         """For several kernels, a function that runs the same share of each."""
         members = tuple((each.kernel, len(each.operands.tensors), each.tasks) for each in group)
         if len(members) == 1:
-            return self._kernel(*members[0][:2])
-        if members not in self._functions:
+            return self._kernel(*members[0][:2], kind)
+        if (members, kind) not in self._functions:
             function = Function(self.module, self.target, f"group.{len(self._functions)}", 5)
-            self._functions[members] = function
+            self._functions[members, kind] = function
             context, table, begin, end, scratch = function.parameters
             code = Evaluator(function, Pointer.at(context, INT64), (), lambda *failure: None)
             for kernel, operand_count, tasks in members:
                 share = (n * code.word(tasks) / code.word(_shares(group)) for n in (begin, end))
-                function.call(self._kernel(kernel, operand_count), context, table, *share, scratch)
+                member = self._kernel(kernel, operand_count, kind)
+                function.call(member, context, table, *share, scratch)
                 table += 2 * self.target.word.itemsize * operand_count
             function.finish()
-        return self._functions[members]
+        return self._functions[members, kind]
 
-    def _kernel(self, kernel: Kernel, operand_count: int) -> Function:
-        if kernel not in self._functions:
+    def _kernel(self, kernel: Kernel, operand_count: int, kind: type[Function]) -> Function:
+        if (kernel, kind) not in self._functions:
             name = f"{kernel.name}.{len(self._functions)}"
-            function = self._functions[kernel] = Function(self.module, self.target, name, 5)
+            function = self._functions[kernel, kind] = kind(self.module, self.target, name, 5)
             context = Pointer.at(function.parameters[0], INT64)
             table = Pointer.at(function.parameters[1], self.target.word)
             begin, end, scratch = function.parameters[2:]
@@ -108,7 +126,7 @@ class Emitter:
             with code.tasks(kernel.tasks, begin, end) as task:
                 kernel.emit(code, task, Pointer.at(scratch, UINT8))
             function.finish()
-        return self._functions[kernel]
+        return self._functions[kernel, kind]
 
     def _dispatcher(self) -> Function:
         function = Function(self.module, self.target, "dispatch", 5)
@@ -121,6 +139,10 @@ class Emitter:
             function.call(kernel, address, table, 0, tasks, context[Slot.SCRATCH], returns=INT64)
         function.finish()
         return function
+
+
+def _table(caller: Function, group: list[Launch]) -> Value:
+    return caller.table([word for each in group for word in each.operands.addresses()])
 
 
 def _shares(group: list[Launch]) -> Index:
@@ -140,7 +162,7 @@ def _tensor_ports(ports: Any) -> Iterator[Port]:
             yield port
 
 
-class _EntryWriter:
+class EntryWriter:
     def __init__(self, emitter: Emitter, method: Method, symbol: str) -> None:
         self._emitter, self._method, self._symbol = emitter, method, symbol
         self._function = Function(emitter.module, emitter.target, symbol, 1, public=True)
@@ -152,37 +174,17 @@ class _EntryWriter:
         self._kernels: list[Kernel] = []
         self._arena = Arena(method, emitter.chooser)
         self._status = Variable(self._function.word(0))
+        self._labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._rescue: ir.Block | None = None
         self._trace = Trace(method.new_slot(), ()) if emitter.marker else None
         method.slots += bool(self._trace)
 
     def write(self) -> Entry:
         method = self._method
-        labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._context[Slot.FAILURE] = 0
         self._mark("", "")
         for step in self._emitter.chooser.schedule(method):
-            if isinstance(step, list):
-                self._launch(step)
-            elif isinstance(step, Guard):
-                holds, *details = self._evaluate(step.value, *step.details)
-                with self._function.when(~holds):
-                    self._fail(step.problem, details)
-            elif isinstance(step, Assign):
-                (self._context[step.symbol.slot],) = self._evaluate(step.value)
-            elif isinstance(step, Call):
-                self._call(step)
-            elif isinstance(step, Label):
-                self._function.place(labels[step])
-            elif isinstance(step, Jump):
-                (stays,) = self._evaluate(step.value)
-                with self._function.when(~stays):
-                    self._function.jump(labels[step.label])
-            elif isinstance(step, Rescue):
-                self._rescue = labels[step.label]
-            elif isinstance(step, Return):
-                self._function.finish(self._status.get())
-                self._function.place(self._function.label())
+            self._step(step)
         self._function.finish()
         scratch_bytes = max((each.scratch_bytes for each in self._kernels), default=0)
         return Entry(
@@ -203,6 +205,29 @@ class _EntryWriter:
             shares_work=any(upper(each.work) >= _WORTH_THREADS for each in self._kernels),
             trace=self._trace,
         )
+
+    def _step(self, step: list[Launch] | Effect) -> None:
+        if isinstance(step, list):
+            self._launch(step)
+        elif isinstance(step, Guard):
+            holds, *details = self._evaluate(step.value, *step.details)
+            with self._function.when(~holds):
+                self._fail(step.problem, details)
+        elif isinstance(step, Assign):
+            (self._context[step.symbol.slot],) = self._evaluate(step.value)
+        elif isinstance(step, Call):
+            self._call(step)
+        elif isinstance(step, Label):
+            self._function.place(self._labels[step])
+        elif isinstance(step, Jump):
+            (stays,) = self._evaluate(step.value)
+            with self._function.when(~stays):
+                self._function.jump(self._labels[step.label])
+        elif isinstance(step, Rescue):
+            self._rescue = self._labels[step.label]
+        elif isinstance(step, Return):
+            self._function.finish(self._status.get())
+            self._function.place(self._function.label())
 
     def _mark(
         self, name: str, origin: str, multiply_adds: Index = 0, moved: Index = 0, weights: int = 0
@@ -246,8 +271,7 @@ class _EntryWriter:
     def _launch(self, group: list[Launch]) -> None:
         function, (kernel, operands, tasks) = self._function, group[0]
         self._kernels += [launch.kernel for launch in group]
-        shares, work = self._evaluate(_shares(group), kernel.work)
-        self._emitter.run(function, group, shares, work, group[0].result in self._arena.backwards)
+        self._run(group, *self._evaluate(_shares(group), kernel.work))
         if self._trace:
             result, runs = group[0].result, minimum(tasks, 1)
             with function.when(self._evaluate(runs)[0] > 0):
@@ -259,6 +283,10 @@ class _EntryWriter:
                 self._stop(failure + len(self._problems))
             self._problems += operands.problems
 
+    def _run(self, group: list[Launch], tasks: Value, work: Value) -> None:
+        backwards = group[0].result in self._arena.backwards
+        self._emitter.run(self._function, group, tasks, work, backwards)
+
     def _call(self, call: Call) -> None:
         ports = _tensor_ports((call.callback.arguments, call.callback.results))
         tensor: Tensor
@@ -266,10 +294,9 @@ class _EntryWriter:
             lowering = Lowering()
             lowering.read(tensor, (0,) * tensor.rank)
             (self._context[port.slot],) = self._addresses(lowering)
-        callback = self._context[Slot.CALLBACK]
-        with self._function.when(
-            self._function.call(callback, len(self._callbacks), returns=INT64).ne(0)
-        ):
-            self._fail(Problem(call.callback.origin, ("it failed",)), ())
+        host, number = interrupts.host_of(self._context), len(self._callbacks)
+        raised = self._function.call(host[Host.CALL_BACK], host, number, returns=INT64)
+        with self._function.when(raised.ne(0)):
+            self._stop(RAISED)
         self._callbacks.append(call.callback)
         self._mark(call.callback.name, call.callback.origin)

@@ -12,7 +12,8 @@ from rushlight.compiler.ir.graph import Tensor
 from rushlight.compiler.ir.index import Axis, Index, minimum, product, total
 from rushlight.compiler.ir.term import find
 from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer
+from rushlight.compiler.language.memory import Pointer, stack_array
+from rushlight.compiler.language.values import Value
 from rushlight.compiler.target import Target
 
 
@@ -20,6 +21,11 @@ def read_clock(function: Function, words: Pointer) -> None:
     """Store the seconds, and then the nanoseconds."""
     clock = function.constant(time.CLOCK_MONOTONIC, INT32)
     function.call("clock_gettime", clock, words, returns=INT32)
+
+
+def nanoseconds(function: Function) -> Value:
+    read_clock(function, words := stack_array(function, INT64, 2))
+    return words[0] * 10**9 + words[1]
 
 
 def add_marker(module: ir.Module, target: Target) -> Function:
