@@ -13,7 +13,6 @@ from typing import TypeVar
 import llvmlite
 import numpy as np
 
-from rushlight import __version__
 from rushlight.errors import FileError
 from rushlight.formats.files import passing_over, write_atomically
 
@@ -36,22 +35,21 @@ def _surroundings() -> tuple[object, ...]:
     """What generated code, and the pickle around it, take from the process that made them."""
     layouts = object.__basicsize__, np.ndarray.__basicsize__, sys.maxsize, sys.byteorder
     interpreter = sys.platform, sys.implementation.name, sys.version, sys.abiflags
-    return *layouts, *interpreter, np.__version__, llvmlite.__version__, __version__
+    return *layouts, *interpreter, np.__version__, llvmlite.__version__
 
 
 @cache
 def _compiler_digest() -> bytes:
     """Any change to the code that reads or compiles a program starts a fresh set of entries."""
     root = Path(__file__).parents[1]
-    paths = [os.path.join(root, name) for name in ("errors.py", "limits.py")]
+    paths = sorted(map(str, root.glob("*.py")))
     for package in ("compiler", "formats"):
         for place, inner, names in os.walk(root / package):
             inner[:] = sorted(set(inner) - {"__pycache__"})
             paths += sorted(os.path.join(place, name) for name in names if name.endswith(".py"))
     digest = hashlib.sha256()
     for path in paths:
-        # A frozen application has no sources, and then the version stands for them.
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             digest.update(file.read())
     return digest.digest()
 
