@@ -100,7 +100,7 @@ def ctrl_c_during_compiles():
 
 
 def ctrl_c_during_calls():
-    """The call ends first, so its work is done whole."""
+    """A short call ends first, so its work is done whole."""
     model, x = rushlight.load("slow.pte", threads=2), np.ones((500, 500), "f4")
     interrupted = sum(is_interrupted(1e-4 * turn, model, x) for turn in range(1, 21))
     product, calls = model(x)

@@ -69,7 +69,7 @@ class ThreadPool:
         self._words[:] = 0
         self._words[Pool.WAIT] = _python_function("PyThread_acquire_lock")
         self._words[Pool.WAKE] = _python_function("PyThread_release_lock")
-        self._words[Pool.MAIN_THREAD] = threading.main_thread().ident
+        self._words[Pool.MAIN_THREAD] = threading.main_thread().ident or 0
         self._growing = threading.Lock()
         self.size = 1
 

@@ -24,7 +24,7 @@ from rushlight.compiler.target import Target
 
 WORTH_POLLING = 1 << 18
 """The effort of a kernel beside which reading the clock costs nothing."""
-STEPS_BETWEEN_POLLS = 256
+STEPS_BETWEEN_POLLS = 1024
 """In a loop, whose kernels may all be too small to poll."""
 LONG_TASK = 1 << 28
 _SLICE = 1 << 26
