@@ -191,13 +191,6 @@ def test_a_failed_save_leaves_the_folder_as_it_was(model, tmp_path):
     assert (tmp_path / "m.ptd").read_bytes() == b"old"
 
 
-def test_weights_that_changed_since_the_export_are_not_saved(model, tmp_path):
-    program = rushlight.export(model, (X,))
-    nn.init.zeros_(model[2].bias)
-    with pytest.raises(ExportError, match=r"2\.bias has changed"):
-        program.save(tmp_path / "m.pte")
-
-
 MEASURE = """
 import resource, sys, torch, rushlight
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

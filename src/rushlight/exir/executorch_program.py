@@ -10,7 +10,9 @@ from typing import Any, BinaryIO, TextIO
 from torch.export import ExportedProgram
 
 from rushlight.errors import ExportError, FileError
+from rushlight.exir.backend.lowered import lowered_modules_of
 from rushlight.exir.backend.report import delegation_of
+from rushlight.exir.borrowing import remember_weights
 from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig, config_or_default
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
@@ -32,6 +34,7 @@ class Methods:
         require_type(constant_methods, Mapping | None, "constant_methods", "a dict")
         self._programs = programs
         self._constant_methods = dict(constant_methods or {})
+        remember_weights(programs.values())
 
     @property
     def methods(self) -> set[str]:
@@ -76,6 +79,8 @@ class ExecutorchProgramManager(Methods):
             emission.refuse_problems()
         self._emission = emission
         self._emitter_output = move_out(emission.output, self._configured_tags())
+        delegates = lowered_modules_of(execution_programs.values())
+        self._loans = [emission.storage.loans, *(each.loans for each in delegates)]
 
     @property
     def executorch_program(self) -> schema.Program:
@@ -123,6 +128,7 @@ class ExecutorchProgramManager(Methods):
         data_path = os.path.splitext(path)[0] + ".ptd"
         if data_path == os.fspath(path):
             raise FileError(f"cannot write both the program and its weights to {data_path}")
+        self._require_unchanged()
         data, mark = marked(self._files_with_external_weights()[1])
         pte, _ = self._files_with_external_weights(mark)
         return write_together({data_path: data, path: pte})
@@ -131,15 +137,18 @@ class ExecutorchProgramManager(Methods):
         """The program as a reader would see it were its weights external. This is small."""
         return ProgramFile(bytes(self._files_with_external_weights()[0]), "the exported program")
 
+    def _require_unchanged(self) -> None:
+        for loans in self._loans:
+            loans.require_unchanged()
+
     def _files(self) -> tuple[Cord, dict[str, Cord]]:
-        self._emission.storage.require_unchanged()
+        self._require_unchanged()
         return serialize_for_executorch(
             self._emitter_output, self._config, FlatTensorSerializer(), self._named_data
         )
 
     def _files_with_external_weights(self, mark: bytes = b"") -> tuple[Cord, Cord]:
         storage, store, tag = self._emission.storage, self._named_data, DEFAULT_EXTERNAL_TAG
-        storage.require_unchanged()
         weights = [item for item in storage.stored.values() if item.trainable or not item.mutable]
         output = move_out(self._emission.output, {item.name: tag for item in weights if item.name})
         entries = dict(store.pte_data)

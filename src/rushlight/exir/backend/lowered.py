@@ -2,18 +2,19 @@
 
 import copy
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ExportGraphSignature, InputKind, OutputKind
+from torch.export.graph_signature import ExportGraphSignature, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs
 from rushlight.exir.backend.details import check_compiled
+from rushlight.exir.borrowing import Loans
 from rushlight.exir.config import ExecutorchBackendConfig, MemoryPlanningPass
 from rushlight.formats import NamedDataStore, NamedDataStoreOutput
 from rushlight.formats.schema import CompileSpec, Program
@@ -44,6 +45,10 @@ class LoweredBackendModule(torch.nn.Module):
         self._compile_specs = compile_specs
         self._named_data_store_output = named_data_store_output
         self.meta: dict[str, Any] = {}
+        self.loans = Loans()
+        named_data = named_data_store_output.buffers if named_data_store_output else []
+        for data in (processed_bytes, *named_data):
+            self.loans.add(f"The data of {backend_id}", data)
 
     @property
     def original_module(self) -> ExportedProgram | None:
@@ -113,7 +118,7 @@ class LoweredBackendModule(torch.nn.Module):
             copy.deepcopy(self._compile_specs, memo),
             self._named_data_store_output,
         )
-        duplicate.meta = dict(self.meta)
+        duplicate.meta, duplicate.loans = dict(self.meta), self.loans
         return duplicate
 
 
@@ -124,11 +129,10 @@ def _calling(lowered: LoweredBackendModule) -> ExportedProgram:
             f"This module for {lowered.backend_id} has no original program to give its signature."
         )
     signature, graph, name = original.graph_signature, Graph(), "lowered_module_0"
-    inputs = [
-        graph.node_copy(node)
-        for node, spec in graphs.inputs_of(original).items()
-        if spec.kind == InputKind.USER_INPUT
-    ]
+    inputs = []
+    for node in graphs.user_inputs(original):
+        inputs.append(graph.node_copy(node))
+        inputs[-1].name = node.name  # fx renames an input called `input`.
     outputs = [
         (spec, graphs.value_of(result))
         for spec, result in zip(signature.output_specs, graphs.results(original.graph), strict=True)
@@ -153,14 +157,20 @@ def get_lowered_submodules(graph_module: GraphModule) -> list[tuple[str, Any, No
     return [(call.args[0].target, graphs.attribute_of(call.args[0]), call) for call in calls]
 
 
-def named_data_of(programs: Iterable[ExportedProgram]) -> NamedDataStoreOutput:
-    """What the programs' delegates store by key, including those inside other delegates."""
-    store = NamedDataStore()
+def lowered_modules_of(programs: Iterable[ExportedProgram]) -> Iterator[LoweredBackendModule]:
+    """The programs' delegates, including those inside other delegates."""
     pending = list(programs)
     for program in pending:
         for _, lowered, _ in get_lowered_submodules(program.graph_module):
-            if lowered.named_data_store_output is not None:
-                store.merge_named_data_store(lowered.named_data_store_output)
+            yield lowered
             if lowered.original_module is not None:
                 pending.append(lowered.original_module)
+
+
+def named_data_of(programs: Iterable[ExportedProgram]) -> NamedDataStoreOutput:
+    """What the programs' delegates store by key."""
+    store = NamedDataStore()
+    for lowered in lowered_modules_of(programs):
+        if lowered.named_data_store_output is not None:
+            store.merge_named_data_store(lowered.named_data_store_output)
     return store.get_named_data_store_output()

@@ -35,6 +35,7 @@ from rushlight.exir.backend.details import (
 from rushlight.exir.backend.lowered import LoweredBackendModule
 from rushlight.exir.backend.report import PARTITION
 from rushlight.exir.backend.submodules import extract, restore_order
+from rushlight.exir.borrowing import require_same_weights
 from rushlight.formats.checks import require_type
 from rushlight.formats.schema import CompileSpec
 
@@ -106,6 +107,7 @@ def lower_partitions(
     programs: dict[str, ExportedProgram], partitioners: dict[str, Partitioner]
 ) -> dict[str, ExportedProgram]:
     """New programs for the methods that have a partitioner."""
+    require_same_weights([programs[name] for name in partitioners])
     copies = {name: graphs.copy_program(programs[name]) for name in partitioners}
     partitions = {}
     for name, partitioner in partitioners.items():

@@ -4,7 +4,6 @@ import functools
 import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -13,6 +12,7 @@ from torch.fx import Node
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs
+from rushlight.exir.borrowing import Loans, bytes_of, is_dense, require_same_weights
 from rushlight.exir.state import is_blank
 from rushlight.formats.container import round_up
 from rushlight.formats.named_data import BufferPool
@@ -22,13 +22,6 @@ from rushlight.formats.scalar_types import ScalarType, dtype_named, scalar_type
 @functools.cache
 def scalar_type_of(dtype: torch.dtype) -> ScalarType:
     return scalar_type(dtype_named(str(dtype)))
-
-
-def bytes_of(tensor: torch.Tensor) -> Any:
-    """A tensor's elements in row-major order. A contiguous tensor is borrowed, not copied."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    flat = dense.as_strided([dense.numel()], [1])
-    return flat.view(torch.uint8).numpy().data.toreadonly()
 
 
 @dataclass(eq=False)
@@ -51,7 +44,8 @@ class Storage:
         self.initial_states = BufferPool()
         self.payloads = BufferPool()
         self.stored: dict[Node, Stored] = {}
-        self._borrowed: list[tuple[Stored, int]] = []
+        self.loans = Loans()
+        require_same_weights(methods.values())
         self._identify(methods, share_by_name)
 
         # ExecuTorch lets methods overlay their first arenas, so their state needs one of its own.
@@ -73,17 +67,9 @@ class Storage:
                 self.initial_states.add(bytes(data)) if item.mutable else self.constants.add(data)
             )
             item.index = index + 1  # Entry 0 of both tables is a dummy.
-            if not item.mutable and not item.tensor.is_inference():
-                self._borrowed.append((item, item.tensor._version))
+            if not item.mutable:
+                self.loans.add(item.name or "A constant", data, item.tensor)
         return item.index
-
-    def require_unchanged(self) -> None:
-        for item, version in self._borrowed:
-            if item.tensor._version != version:
-                raise ExportError(
-                    f"{item.name or 'A constant'} has changed since the export, which borrows the "
-                    "model's weights. Save before changing them, or export again."
-                )
 
     def _identify(self, methods: dict[str, ExportedProgram], share_by_name: bool) -> None:
         by_memory: dict[Hashable, Stored] = {}
@@ -137,7 +123,7 @@ def _public(name: str) -> str | None:
 
 
 def _require_data(name: str, tensor: torch.Tensor) -> None:
-    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+    if not is_dense(tensor):
         raise ExportError(
             f"{name} is meta, sparse or quantized. Only dense tensors with data can be saved."
         )
