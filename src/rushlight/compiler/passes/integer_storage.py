@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from rushlight.compiler.dtypes import extremes
-from rushlight.compiler.ir.expression import GREATEST, Expr, Reduce, as_expr, cast
+from rushlight.compiler.ir.expression import GREATEST, Expr, Load, Reduce, as_expr, cast
 from rushlight.compiler.ir.graph import Assembly, Method, Step, Tensor, compute
+from rushlight.compiler.ir.index import Index, at_most, free, stride_along
 from rushlight.compiler.ir.quantization import (
     Dequantized,
     arguments_of,
@@ -79,6 +80,39 @@ def _is_pool(step: Step) -> bool:
     return isinstance(body, Reduce) and body.reducer is GREATEST and len(step.operands) == 1
 
 
+def _never_picks_padding(step: Step, padded: Tensor, assembly: Assembly) -> bool:
+    """Whether the step takes maxima of windows that each reach the assembly's first piece."""
+    if not (isinstance(step, Tensor) and step.formula and _is_pool(step)):
+        return False
+    pool, inner = step.formula.body, assembly.operands[0]
+    assert isinstance(pool, Reduce)
+    if not isinstance(load := pool.operands[0], Load):
+        return False
+    if inner.formula is None or _per_tensor(inner.formula.body) is None:
+        return False
+    unused = set(pool.axes)
+    axes = zip(load.indices, assembly.corners[0], inner.shape, padded.shape, strict=True)
+    for index, before, length, whole in axes:
+        if length == whole:
+            continue
+        taps = [axis for axis in pool.axes if axis in free(index)]
+        if len(taps) != 1 or taps[0] not in unused:
+            return False
+        unused.remove(taps[0])
+        gap = stride_along(index, taps[0])
+        if gap is None or not _reaches(taps[0].extent, gap, before, length, whole):
+            return False
+    return True
+
+
+def _reaches(taps: Index, gap: Index, before: Index, length: Index, whole: Index) -> bool:
+    """Whether a window can neither fit in a margin nor step over what lies between the margins."""
+    reach, after = (taps - 1) * gap, whole - before - length
+    if gap == 1 and at_most(before + after, reach):
+        return True
+    return at_most(before, reach) and at_most(after, reach) and at_most(gap, length)
+
+
 def _pool_integers(tensor: Tensor) -> None:
     formula = tensor.formula
     if formula is None or not isinstance(body := formula.body, Reduce) or not _is_pool(tensor):
@@ -101,7 +135,7 @@ def _assemble_integers(tensor: Tensor, assembly: Assembly, users: list[Step]) ->
         if extremes(dtype)[0] <= (number(first.zero) or 0) <= extremes(dtype)[1]
         else {}
     )
-    if all(map(_is_pool, users)):
+    if len(sources) == 1 and all(_never_picks_padding(user, tensor, assembly) for user in users):
         fills[-math.inf] = as_expr(extremes(dtype)[0], dtype)
     pieces = []
     for piece, formula in zip(assembly.operands, formulas, strict=True):

@@ -20,6 +20,7 @@ from rushlight.backends.xnnpack.rules.pointwise import add, multiply, softmax, s
 from rushlight.backends.xnnpack.rules.table import aten, rule
 from rushlight.backends.xnnpack.rules.views import pad
 from rushlight.backends.xnnpack.rules.weights import quantized_layer
+from rushlight.exir.pooling import may_pool_only_padding
 from rushlight.formats.xnnpack import nodes
 
 
@@ -217,6 +218,9 @@ def _max_pool(
     builder: Builder, x: Operand, size: Any, stride: Any, padding: Any, dilation: Any, ceil: bool
 ) -> list[Operand]:
     size, stride, padding, dilation = map(_pair, (size, stride or size, padding, dilation))
+    need(
+        not may_pool_only_padding(x.shape[-2:], padding, dilation), "a window may hold only padding"
+    )
     after = list(padding)
     if ceil:
         need(is_static(*x.shape[-2:]), "it rounds a dynamic size up")
