@@ -1,7 +1,6 @@
 """`rushlight.export(quantize=...)`."""
 
 import copy
-from collections import Counter
 
 import executorch.kernels.quantized  # noqa: F401
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
 from exir.support import Lambda, Stock
 from parts import with_statistics
+from quantization.support import decibels, operators
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional
@@ -20,15 +20,6 @@ import rushlight
 from rushlight.errors import ExportError, InputError
 from rushlight.quantization import Int8Quantizer
 from rushlight.quantization.observers import RangeObserver
-
-
-def decibels(actual, expected):
-    return float(20 * (expected.norm() / (actual - expected).norm()).log10().detach())
-
-
-def operators(program):
-    nodes = program.exported_program().graph.nodes
-    return Counter(node.target._opname for node in nodes if hasattr(node.target, "_opname"))
 
 
 class Net(nn.Module):

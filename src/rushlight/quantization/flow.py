@@ -15,7 +15,8 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from rushlight.errors import ExportError
 from rushlight.exir import graphs, tracing
-from rushlight.quantization import folding, mutations, observers, unlifting
+from rushlight.exir.borrowing import remember_weights
+from rushlight.quantization import blocks, folding, mutations, observers, ranges, unlifting
 from rushlight.quantization.calibration import calibrate
 from rushlight.quantization.layers import is_within, modules_around
 from rushlight.quantization.quantizers import (
@@ -46,7 +47,7 @@ def quantize(
     quantizer = _quantizer(scheme, kept, for_delegate)
     _require_modules(methods, kept)
     samples = _by_method(calibration, methods)
-    methods = {name: mutations.functional(program) for name, program in methods.items()}
+    methods = {name: mutations.functional(blocks.inlined(each)) for name, each in methods.items()}
     modules, report = {}, Report()
     chosen: observers.Chosen = {}
     for name, program in methods.items():
@@ -63,16 +64,21 @@ def quantize(
             for observer in module.modules():
                 if isinstance(observer, observers.Int4WeightObserver):
                     observer.chosen = chosen
+            if isinstance(quantizer, Int8Quantizer):
+                ranges.observe_apart(module)
             if _observe_weights(module):
                 calibrate(program, module, samples.get(name), progress, label)
             elif samples.get(name) is not None:
                 round_with_feedback(program, module, samples[name], progress, label)
+            if isinstance(quantizer, Int8Quantizer):
+                report.note_float_inputs(ranges.settle(module, quantizer.for_delegate))
     # Only now, as one method's samples may decide how another's weights round.
     for name, module in modules.items():
         with _quantizing():
             module = convert_pt2e(module)
             report.note_results(module)
             methods[name] = unlifting.relift(methods[name], module)
+    remember_weights(methods.values())
     return methods, report
 
 

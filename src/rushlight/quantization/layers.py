@@ -34,6 +34,9 @@ RESCALING = (
     | overloads("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
     | {aten.mean.dim}
 )
+MAX_POOLS = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2}
+"""With their counts of pooled axes."""
+SPLITS = overloads("split", "split_with_sizes", "chunk", "unbind")
 # These only move or pick values, so their operands and results share a range.
 SELECTING = overloads(
     *("max_pool1d", "max_pool2d", "cat", "concat", "concatenate", "slice", "select", "narrow"),

@@ -12,14 +12,14 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.observer import MinMaxObserver, ObserverBase
 
+from rushlight.quantization import histogram
 from rushlight.quantization.feedback import Feedback
+from rushlight.quantization.histogram import Histogram
 from rushlight.quantization.int4 import quantize_int4
 from rushlight.quantization.int8 import quantize_int8
 from rushlight.quantization.unlifting import add_tensor, tensor_of
 
 decomposed = torch.ops.quantized_decomposed
-
-_TRIAL_SHARES = np.geomspace(1, 1 / 16, 48)
 
 Chosen = dict[Hashable, tuple[torch.Tensor, torch.Tensor]]
 """Packed int4 values and their scales, by the contents of the float weight."""
@@ -34,36 +34,33 @@ class RangeObserver(MinMaxObserver):
     """Chooses the range with the least squared error, from rounding and clipping together."""
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        # A bin for each value of a float's upper half: no range need be known in advance.
-        self._counts = np.zeros(1 << 16, np.int64)
+        super().__init__(**{"eps": torch.finfo().smallest_normal} | options)
+        self._bins = np.zeros(histogram.BINS, np.int64)
+        self.shared: Histogram | None = None
+        """The values of all the tensors that have this one's range, if those are observed apart."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
-            values = x.detach().float().reshape(-1).numpy()
-            self._counts += np.bincount(values.view(np.uint32) >> 16, minlength=1 << 16)
+            self._bins += histogram.count(x.detach().float().reshape(-1).numpy())
         return super().forward(x)
 
-    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        bins = np.flatnonzero(self._counts)
-        values = (bins.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-        # Zero is always exact, and no range can hold the infinities of a mask.
-        measured = np.isfinite(values) & (values != 0)
-        values, counts = values[measured], self._counts[bins][measured]
-        lows = self._trial_limits(-values, -float(self.min_val))
-        highs = self._trial_limits(values, float(self.max_val))
-        below = np.maximum(-values - lows[:, None], 0) ** 2 @ counts
-        above = np.maximum(values - highs[:, None], 0) ** 2 @ counts
-        steps = (lows[:, None] + highs) / (self.quant_max - self.quant_min)
-        errors = counts.sum() * steps**2 / 12 + below[:, None] + above
-        low, high = np.unravel_index(errors.argmin(), errors.shape)
-        limits = torch.tensor([-lows[low], highs[high]], dtype=torch.float32)
-        return self._calculate_qparams(*limits)
+    def has_observed(self) -> bool:
+        return bool(self._bins.any())
 
-    @staticmethod
-    def _trial_limits(values: np.ndarray, greatest: float) -> np.ndarray:
-        reach = greatest if np.isfinite(greatest) else values.max(initial=0)
-        return max(reach, 0) * _TRIAL_SHARES
+    def is_finite(self) -> bool:
+        ends = self.min_val, self.max_val
+        return not self.has_observed() or all(end.isfinite() for end in ends)
+
+    def histogram(self) -> Histogram:
+        steps = self.quant_max - self.quant_min
+        return Histogram.of(self._bins, float(self.min_val), float(self.max_val), steps)
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        low, high = (self.shared or self.histogram()).limits
+        # Zeros fit any range, and the least scale would make others' ratios to it overflow.
+        limits = torch.tensor([low, high] if low < high else [0, 1], dtype=torch.float32)
+        scale, zero = self._calculate_qparams(*limits / 2)  # The whole width could overflow.
+        return scale * 2, zero
 
 
 class Rewriter(ObserverBase):

@@ -83,7 +83,7 @@ class LayerQuantizer(Quantizer):
             return "its weight is not a constant"
         tensor = graphs.attribute_of(weight)
         if tensor.dtype != torch.float32:
-            return f"its weight is {tensor.dtype}; call model.float() first"
+            return f"its weight is {tensor.dtype}; call model.float() first, and use no autocast"
         if tensor.dim() < 2 or not tensor.numel():
             return f"its weight has the shape {list(tensor.shape)}"
         if not all(limit.isfinite() for limit in tensor.detach().aminmax()):

@@ -18,6 +18,13 @@ from rushlight.quantization.layers import (
 # A node's result, or an operand as one node reads it.
 Place = Node | tuple[Node, Node]
 
+_SHARES = "rushlight_shares_range"
+
+
+def shares_range(node: Node) -> bool:
+    """Whether `shared_places` gave the node the range of its operands."""
+    return node.meta.get(_SHARES, False)
+
 
 def integer_places(
     graph: Graph, layers: set[Node], allowed: Callable[[Node], bool], closed: bool
@@ -68,6 +75,7 @@ def shared_places(
         if closed and not is_list and not any(is_finished_by(node, user) for user in node.users):
             places.append((node, node))
         for source in sharers(node):
+            node.meta[_SHARES] = True
             if root(source) is not root(node):
                 shared[root(node)] = root(source)
 

@@ -33,6 +33,12 @@ class Report:
                     _remark(node, quantizer),
                 )
 
+    def note_float_inputs(self, reasons: dict[Node, str]) -> None:
+        for node, reason in reasons.items():
+            if _NOTES in node.meta:
+                remark = f" with a float input, as that {reason}"
+                node.meta[_NOTES] = node.meta[_NOTES][0], remark
+
     def note_results(self, module: GraphModule) -> None:
         for node in graphs.all_nodes(module.graph):
             if _NOTES in node.meta and not is_conversion(node) and node.op == "call_function":
@@ -75,7 +81,7 @@ def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection
     if is_within(node, kept):
         return KEPT
     if node.graph is not module.graph:
-        return "it is inside a branch, a loop or a block such as torch.no_grad"
+        return "it is inside a branch or a loop"
     if not isinstance(quantizer, LayerQuantizer):
         return f"{type(quantizer).__name__} left it so"
     if node.target not in WEIGHTED:

@@ -16,6 +16,7 @@ from rushlight.quantization.layers import (
     EMBEDDING,
     RESCALING,
     SELECTING,
+    SPLITS,
     is_within,
     operands_of,
     overloads,
@@ -34,9 +35,13 @@ _FIXED: dict[Any, Quantization] = {
 _ADAPTIVE = overloads("adaptive_avg_pool1d", "adaptive_avg_pool2d")
 _JOINING = overloads("cat", "concat", "concatenate", "stack")
 # TFLite gives these the range of their input.
-_SHARING = SELECTING | overloads(
-    *("avg_pool1d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "stack"),
-    *("split", "split_with_sizes", "chunk", "unbind", "t", "alias", "view_as", "_unsafe_view"),
+_SHARING = (
+    SELECTING
+    | SPLITS
+    | overloads(
+        *("avg_pool1d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "stack"),
+        *("t", "alias", "view_as", "_unsafe_view"),
+    )
 )
 _INTEGER = {*RESCALING, *_SHARING, *_FIXED, *BATCH_NORMS, aten.pad.default} | overloads(
     *("sub", "mul", "bmm", "neg", "abs", "mean", "clamp_min", "clamp_max"),

@@ -14,6 +14,7 @@ from rushlight.compiler.ir.expression import (
     apply,
     cast,
     reduce,
+    where,
 )
 from rushlight.compiler.ir.graph import Shape, Tensor, compute
 from rushlight.compiler.ir.index import Index, flatten, product, unflatten
@@ -236,7 +237,8 @@ def _parameters(
 
 def _asymmetric(least: int, greatest: int, eps: float) -> Rule:
     def rule(low: Expr, high: Expr) -> tuple[Expr, Operand]:
-        scale = apply(at_least, (high - low) / (greatest - least), eps)
+        half_width = high * 0.5 - low * 0.5  # The whole could overflow.
+        scale = apply(at_least, half_width / ((greatest - least) / 2), eps)
         return scale, apply(round_within, -low / scale, 0, greatest - least) + least
 
     return rule
@@ -268,7 +270,14 @@ def choose_per_token(x: Tensor, dtype: int) -> list[Tensor]:
 
 @decomposed("choose_qparams_per_token_asymmetric.out")
 def choose_per_token_asymmetric(x: Tensor, dtype: int) -> list[Tensor]:
-    return _parameters(x, _rows(x), _asymmetric(-128, 127, _EPSILON))
+    """Runtimes differ in the least scale. PyTorch's, 1e-7, would round a small row to zeros."""
+
+    def rule(low: Expr, high: Expr) -> tuple[Expr, Operand]:
+        scale, zero = _asymmetric(-128, 127, _SMALLEST_NORMAL)(low, high)
+        # A row of zeros keeps PyTorch's, whose products are not subnormal and so slow.
+        return where(low.eq(high), _EPSILON, scale), zero
+
+    return _parameters(x, _rows(x), rule)
 
 
 @operator("torchao::choose_qparams_affine.out")
