@@ -1,5 +1,7 @@
 """Ranges that are tiny, huge, shared, empty or infinite."""
 
+import random
+
 import executorch.kernels.quantized  # noqa: F401
 import pytest
 import torch
@@ -132,6 +134,39 @@ def test_no_reader_suffers_from_another_tensors_range(ratio, backend):
     x = torch.randn(1, 4, 8, 8)
     names = [f"{name}: {layer}" for name in SHARING for layer in "cd"]
     assert_each_above(results_in_int8(model, x, backend)[1], model(x), names)
+
+
+MOVES = [
+    *[lambda a, b: torch.cat([a, b])] * 3,
+    lambda a, b: torch.stack([a[0], b[0]]),
+    lambda a, b: a[:1] + b[-1:],
+    lambda a, b: a.relu(),
+    lambda a, b: F.max_pool2d(a, 3, 1, 1),
+    lambda a, b: a[-1:],
+    lambda a, b: a.chunk(2)[0],
+    lambda a, b: a.transpose(2, 3),
+]
+
+
+@pytest.mark.parametrize(("seed", "backend"), [(0, None), (1, None), (2, "xnnpack")])
+def test_random_graphs_of_unequal_tensors_keep_every_reader_accurate(seed, backend):
+    draw = random.Random(seed)
+    steps = [(draw.choice(MOVES), draw.randrange(n), draw.randrange(n)) for n in range(4, 16)]
+
+    def rotation(size):
+        layer = nn.Conv2d(4, 4, 1, bias=False)
+        nn.init.orthogonal_(layer.weight, size)
+        return layer
+
+    def forward(m, x):
+        values = [layer(x) for layer in m.sources]
+        for move, first, second in steps:
+            values.append(move(values[first], values[second]))
+        return [layer(value) for layer, value in zip(m.readers, values[::2], strict=True)]
+
+    sources, readers = (nn.ModuleList(map(rotation, each)) for each in ([1, 3, 30, 300], [1] * 8))
+    model, x = Lambda(forward, sources=sources, readers=readers), torch.randn(1, 4, 8, 8)
+    assert_each_above(results_in_int8(model, x, backend)[1], model(x), range(8))
 
 
 @pytest.mark.parametrize(("ratio", "roundings"), [(1, 4), (300, 5)])
