@@ -162,3 +162,20 @@ def test_shifts_of_negative_integers(dtype):
     x = torch.tensor([-1, -7, -128, 5, -3, -3, 9], dtype=dtype)
     counts = torch.tensor([1, 2, 7, 0, 8 * dtype.itemsize, 100, -1], dtype=dtype)
     check(lambda x, n: (x << n, x >> n, x << 3, x >> 1), x, counts, targets=TARGET_NAMES)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.float32])
+def test_ranges_with_fractions_in_their_ends_and_steps(dtype):
+    ranges = (3.1,), (-0.5, 3), (2, 2.5), (0, 5, 1.5), (5, 0.5, -1.9), (0.0, -8.000001, -4.0)
+    check(lambda x: [torch.arange(*each, dtype=dtype) * x for each in ranges], torch.tensor(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_ranges_of_floats_up_to_a_size(dtype):
+    def each(x):
+        n = x.shape[0]
+        ranges = (0.0, n), (0, n, 2.0), (0.5, n), (0, n, 1.5), (n, -0.25, -1.75)
+        return [torch.arange(*ends, dtype=dtype) * x[0] for ends in ranges]
+
+    others = [(torch.ones(n),) for n in range(4, 21)]
+    check(each, torch.ones(7), dynamic=[{0: torch.export.Dim("n", min=4, max=20)}], also=others)

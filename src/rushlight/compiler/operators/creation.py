@@ -13,6 +13,8 @@ from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.views import require_sizes
 
 _FIXED = (int, float)
+_PARTS = 1024
+"""Floats hold such fractions of a size exactly, so integers count a range as PyTorch does."""
 
 
 def filled(shape: Sequence[Index], value: Scalar, dtype: DType) -> Tensor:
@@ -45,18 +47,39 @@ def ones(shape: Sequence[Index], *, out: Declared) -> Tensor:
     return filled(shape, 1, out.dtype)
 
 
+def _truncated(number: Scalar) -> Scalar:
+    return int(number) if isinstance(number, float) and abs(number) < 2**63 else number
+
+
+def _whole(number: Scalar) -> Index:
+    if isinstance(number, float) and number.is_integer() and abs(number) < 2**53:
+        return int(number)
+    if isinstance(number, int | Symbolic):
+        return number
+    raise Refusal(
+        f"a range that varies needs ends and a step that are sizes or multiples of 1/{_PARTS}"
+    )
+
+
+def _length(start: Scalar, end: Scalar, step: Scalar) -> Index:
+    if not isinstance(step, _FIXED):
+        raise Refusal("the step of a range cannot vary")
+    if any(isinstance(each, float) for each in (start, end, step)):
+        if isinstance(start, _FIXED) and isinstance(end, _FIXED):
+            steps = (end - start) / step
+            require(abs(steps) < 2**63, f"a range from {start} to {end} by {step} has no length")
+            return math.ceil(steps)
+        start, end, step = start * _PARTS, end * _PARTS, step * _PARTS
+    distance = _whole(end) - _whole(start)
+    return ceil_divide(distance if step > 0 else -distance, _whole(abs(step)))
+
+
 @operator("arange.start_out")
 def arange(start: Scalar, end: Scalar, step: Scalar, *, out: Declared) -> Tensor:
+    if out.dtype == INT64:  # For this type alone, PyTorch drops fractions before it counts.
+        start, end, step = map(_truncated, (start, end, step))
     require(step != 0, "the step cannot be 0")
-    length: Index
-    if isinstance(start, int | Symbolic) and isinstance(end, int | Symbolic) and type(step) is int:
-        length = ceil_divide(end - start, step) if step > 0 else ceil_divide(start - end, -step)
-    elif isinstance(start, _FIXED) and isinstance(end, _FIXED) and isinstance(step, _FIXED):
-        steps = (end - start) / step
-        require(abs(steps) < 2**63, f"a range from {start} to {end} by {step} has no length")
-        length = math.ceil(steps)
-    else:
-        raise Refusal("a range that varies needs integer ends and a fixed integer step")
+    length = _length(start, end, step)
     dtype = FLOAT64 if is_float(out.dtype) else INT64
     return compute(
         [maximum(length, 0)],
