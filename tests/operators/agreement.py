@@ -14,6 +14,14 @@ TOLERANCES = {
     torch.bfloat16: (3e-2, 1.6e-2),
 }
 
+# These results can be far smaller than the numbers, of about 1, whose rounding they carry.
+_AS_EXACT_AS_ONE = {
+    "nn.functional.multi_head_attention_forward",  # Its weights are probabilities.
+    "_softmax_backward_data",  # It subtracts an average.
+    "special.ndtr",  # PyTorch adds 1 to erf.
+    *("signal.windows.hann", "signal.windows.blackman"),  # Their cosines cancel at the ends.
+}
+
 _RANDOM = re.compile(
     r"(new_)?empty.*|rand.*|normal.*|bernoulli|multinomial|cauchy|exponential|geometric|log_normal"
     r"|uniform|(svd|pca)_lowrank|resize_(as_)?"
@@ -82,13 +90,14 @@ _INVARIANTS = {
 }
 
 
-def _assert_close(ours, theirs, least_precise):
+def _assert_close(case, ours, theirs):
     if not torch.is_tensor(theirs):
         assert ours == theirs or (ours != ours and theirs != theirs), f"{ours} is not {theirs}"
         return
-    types = theirs.dtype.to_real(), least_precise
+    types = theirs.dtype.to_real(), case.dtype
     relative, share = max(TOLERANCES.get(dtype, (0, 0)) for dtype in types)
-    assert_close(ours, theirs, relative, share)
+    least_scale = 1.0 if case.info.name in _AS_EXACT_AS_ONE else 0.0
+    assert_close(ours, theirs, relative, share, least_scale)
 
 
 def _assert_all_close(case, ours, theirs):
@@ -97,7 +106,7 @@ def _assert_all_close(case, ours, theirs):
         assert [each.shape for each in ours] == [each.shape for each in theirs]
         ours, theirs = invariants(case, ours), invariants(case, theirs)
     for pair in zip(ours, theirs, strict=True):
-        _assert_close(*pair, case.dtype)
+        _assert_close(case, *pair)
 
 
 def _as_tensor(result):
