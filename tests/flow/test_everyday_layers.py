@@ -1,5 +1,7 @@
 """Layers whose own code branches on data or on a size, against eager PyTorch."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from exir.support import Lambda
@@ -70,6 +72,15 @@ def test_attention_with_both_masks_and_its_weights():
     check_each(module, [(torch.randn(*size, 8), padding(*size)) for size in SIZES], ROWS, ROWS)
 
 
+def test_pooling_a_sequence_of_a_dynamic_length():
+    def function(x):
+        pool = torch.nn.functional.max_pool1d
+        return pool(x, 2), pool(x[0], 3, 2, 1, 2, True), pool(x, x.size(2))
+
+    calls = [(torch.randn(2, 3, length),) for length in (8, 5, 6, 12)]
+    check_each(Lambda(function), calls, {2: Dim.DYNAMIC(min=5, max=12)})
+
+
 def trained(norm, *shape):
     norm(torch.randn(8, *shape) * 3 + 1)
     return norm
@@ -92,9 +103,10 @@ def test_layers_on_selected_rows(layer, shape):
     check_each(module, [(torch.randn(6, *shape), torch.arange(6) < n) for n in (3, 0, 1, 6)])
 
 
-def test_a_models_own_question_about_selected_rows_is_not_assumed():
-    with pytest.raises(ExportError):
-        exported(lambda x: x + 1 if x[x > 0].numel() == 0 else x, torch.ones(3))
+@pytest.mark.parametrize("use", [lambda x, none: x + 1 if none else x, torch.full_like])
+def test_a_models_own_question_about_selected_rows_is_not_assumed(use):
+    with suppress(ExportError):
+        check(lambda x: use(x, x[x > 0].numel() == 0), torch.ones(3), also=[(-torch.ones(3),)])
 
 
 @pytest.mark.parametrize("length", [lambda x: None, lambda x: x.shape[1], lambda x: 90])

@@ -5,6 +5,7 @@ import torch
 from exir.support import Lambda, assert_runs, assert_same
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 from torch.nn.utils import rnn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -95,6 +96,18 @@ def test_layers_between_packing_and_padding():
     module = Lambda(function, first=nn.LSTM(6, 4), second=nn.GRU(4, 3), **layers)
     words = torch.randint(9, (3, 5))
     assert_agrees(module, *((words, torch.tensor(n).int()) for n in ([2, 5, 2], [1, 1, 1])))
+
+
+def test_layers_on_a_result_as_long_as_the_longest_sequence():
+    def function(self, x, lengths):
+        y, _ = pad_packed_sequence(pack_padded_sequence(x, lengths, True, False), True)
+        y = self.encoder(y, src_key_padding_mask=torch.arange(y.size(1)) >= lengths[:, None])
+        y = y.transpose(1, 2)
+        whole = F.max_pool1d(y, y.size(2)), F.avg_pool1d(y, y.size(2))
+        return whole, F.adaptive_avg_pool1d(y, 1), F.max_pool1d(y, 3, 2, 1)
+
+    module = Lambda(function, encoder=nn.TransformerEncoderLayer(6, 2, 8, batch_first=True))
+    assert_agrees(module, padded(7, 3, 6), padded(7, 1, 1), padded(7, 7, 2))
 
 
 def test_lists_of_sequences():

@@ -12,6 +12,7 @@ from rushlight.errors import ExecutionError
 from rushlight.standalone import build
 
 ops = pytest.importorskip("torchvision.ops")
+detection = pytest.importorskip("torchvision.models.detection")
 
 COUNT = {0: Dim("count", min=0, max=3000)}
 PICTURES = {0: Dim("batch", min=1, max=3), 2: Dim("height", min=1, max=20)}
@@ -144,3 +145,36 @@ def test_a_library_gives_the_same_answers(tmp_path):
     build(path, HOST, tmp_path)
     link(tmp_path, HOST, "boxes_example.c", "boxes")
     check_files(tmp_path, [*VALGRIND, "./program"], path, [each.numpy() for each in inputs])
+
+
+@pytest.mark.parametrize("least_score", [0.0, 0.99])
+def test_a_whole_detector(least_score):
+    """With the higher score, it has no proposals."""
+    backbone = torch.nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    detector = detection.FasterRCNN(
+        backbone,
+        rpn_anchor_generator=detection.rpn.AnchorGenerator([(16, 32)], [(0.5, 1.0)]),
+        rpn_score_thresh=least_score,
+        rpn_post_nms_top_n_test=20,
+        box_roi_pool=ops.MultiScaleRoIAlign(["0"], 2, 2),
+        box_head=torch.nn.Flatten(),
+        box_predictor=detection.faster_rcnn.FastRCNNPredictor(32, 4),
+        min_size=48,
+    )
+    module = Lambda(lambda self, x: self.detector([x]), detector=detector)
+    check(module, torch.rand(3, 48, 48), tolerance=1e-4)
+
+
+def test_regions_from_several_scales():
+    def function(self, fine, coarse, boxes):
+        return self.pool({"fine": fine, "coarse": coarse}, [boxes], [(32, 32)])
+
+    def inputs(count):
+        corners = torch.rand(count, 2) * 10
+        boxes = torch.cat([corners, corners + torch.rand(count, 2) * 22], 1)
+        return torch.randn(1, 4, 16, 16), torch.randn(1, 4, 8, 8), boxes
+
+    pool = ops.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=10, canonical_level=2)
+    also = inputs(0), inputs(1), inputs(40)
+    check(Lambda(function, pool=pool), *inputs(9), dynamic=((None, None, COUNT),), also=also)

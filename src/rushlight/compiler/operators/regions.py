@@ -15,7 +15,7 @@ from rushlight.compiler.dtypes import BOOL, FLOAT32, INT32, INT64, DType, is_flo
 from rushlight.compiler.ir import expression
 from rushlight.compiler.ir.expression import LEAST, Expr, as_expr, reduce
 from rushlight.compiler.ir.graph import Tensor, compute
-from rushlight.compiler.ir.index import Index, clamp, flatten, product, upper
+from rushlight.compiler.ir.index import Index, clamp, flatten, minimum, product, upper
 from rushlight.compiler.language.memory import Pointer, Variable
 from rushlight.compiler.language.values import Value, at_least, at_most, intrinsic, where
 from rushlight.compiler.operators.conditions import require, require_at_most, require_equal
@@ -95,6 +95,7 @@ def _require_regions(x: Tensor, regions: Tensor, grid: tuple[Index, Index]) -> N
     require_equal(regions.shape[1], 5, "a region's numbers and 5")
     for size in (*grid, *x.shape[2:]):
         require_at_most(1, size, "a picture or a grid needs {} row and column, but has {}")
+    require_at_most(minimum(regions.shape[0], 1), x.shape[0], "regions need {} picture, not {}")
 
     def names_a_picture(n: Index) -> Expr:
         return (regions[n, _PICTURE] > -1) & (regions[n, _PICTURE] < x.shape[0])

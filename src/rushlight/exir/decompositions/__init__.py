@@ -13,6 +13,7 @@ from rushlight.exir.decompositions import (  # noqa: F401 (importing a family re
     binning,
     losses,
     pointwise,
+    pooling,
     sampling,
     scatters,
     selection,
