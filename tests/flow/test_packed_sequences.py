@@ -110,6 +110,17 @@ def test_layers_on_a_result_as_long_as_the_longest_sequence():
     assert_agrees(module, padded(7, 3, 6), padded(7, 1, 1), padded(7, 7, 2))
 
 
+def test_the_layers_around_it_can_be_quantized():
+    def function(self, x, lengths):
+        y, _ = self.layer(pack_padded_sequence(x.nan_to_num(), lengths, True, False))
+        return self.head(pad_packed_sequence(y, True)[0])
+
+    module, other = Lambda(function, layer=nn.GRU(6, 32), head=nn.Linear(32, 8)), padded(9, 1, 8)
+    dynamic = (({1: LENGTH}, None),)
+    program = rushlight.export(module, padded(5, 3, 4), None, dynamic, quantize="int8-dynamic")
+    assert_same(rushlight.load(program.buffer)(*other), module(*other), atol=0.02, rtol=0)
+
+
 def test_lists_of_sequences():
     def function(self, a, b):
         y, h = self.layer(rnn.pack_sequence([a, b], enforce_sorted=False))

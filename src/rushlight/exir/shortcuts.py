@@ -4,8 +4,7 @@ Where the size depends on data, as in `x[mask]`, tracing cannot tell. The genera
 every size, so they get that one. A model's own question is never answered in this way.
 """
 
-import inspect
-import traceback
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -30,8 +29,7 @@ def without_shortcuts() -> Iterator[None]:
     guard_bool = SymNode.guard_bool
 
     def answer(node: SymNode, file: str, line: int) -> bool:
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        if node.hint is None and any(map(_has_shortcuts, frames)):
+        if node.hint is None and not _OPERATORS_WITH_SHORTCUTS.isdisjoint(_running()):
             verdict = bound_sympy(node.expr, _ranges_of_several(node))
             if verdict.is_singleton():
                 return bool(verdict.lower)
@@ -41,11 +39,15 @@ def without_shortcuts() -> Iterator[None]:
         yield
 
 
-def _has_shortcuts(frame: FrameType) -> bool:
-    if frame.f_code is not OpOverload.__call__.__code__:
-        return False
-    operator = frame.f_locals["self"]
-    return operator.namespace == "aten" and operator._opname in _OPERATORS_WITH_SHORTCUTS
+def _running() -> list[str]:
+    """The ATen operators that are being called now."""
+    operators = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        if frame.f_code is OpOverload.__call__.__code__:
+            operators.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return [each._opname for each in operators if each.namespace == "aten"]
 
 
 def _ranges_of_several(node: Any) -> dict[Any, ValueRanges]:
