@@ -115,7 +115,7 @@ def test_the_layers_around_it_can_be_quantized():
         y, _ = self.layer(pack_padded_sequence(x.nan_to_num(), lengths, True, False))
         return self.head(pad_packed_sequence(y, True)[0])
 
-    module, other = Lambda(function, layer=nn.GRU(6, 32), head=nn.Linear(32, 8)), padded(9, 1, 8)
+    module, other = Lambda(function, layer=nn.LSTM(6, 32), head=nn.Linear(32, 8)), padded(9, 1, 8)
     dynamic = (({1: LENGTH}, None),)
     program = rushlight.export(module, padded(5, 3, 4), None, dynamic, quantize="int8-dynamic")
     assert_same(rushlight.load(program.buffer)(*other), module(*other), atol=0.02, rtol=0)

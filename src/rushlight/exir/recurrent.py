@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
-from torch._subclasses.fake_tensor import is_fake
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from rushlight.exir.packing import Layout
 from rushlight.exir.redirection import traced_as
@@ -52,9 +50,6 @@ def _sweep(
     The input may be followed by a mask. Where that is false, the state stays as it is.
     """
     x, *masks = sequences
-    if is_fake(x) and get_proxy_mode() is None:
-        # Only the shapes are wanted, and outside a trace `scan` may unroll, which fixes the length.
-        return x.new_empty(x.shape[0], *state[0].shape), state
     input_weight, weight, *others = parameters
     biases, projection = (others[:2], others[2:]) if has_biases else ([], others)
     # Only the GRU gates its second bias, so any other layer adds both outside the loop.

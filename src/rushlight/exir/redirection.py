@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 from torch._C import DispatchKey
+from torch._decomp import decomposition_table
 
 
 def _relay(*args: Any, _replacement: Any, **kwargs: Any) -> Any:
@@ -28,6 +29,8 @@ def traced_as(kernels: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     """Tracing runs an operator's Python kernels to learn its shapes, even if it stays whole."""
     keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
     with ExitStack() as stack:
+        # Fake tensors look here first.
+        stack.enter_context(mock.patch.dict(decomposition_table, kernels))
         for operator, kernel in kernels.items():
             stack.enter_context(mock.patch.dict(operator.py_kernels, dict.fromkeys(keys, kernel)))
             stack.enter_context(mock.patch.dict(operator._dispatch_cache, clear=True))
