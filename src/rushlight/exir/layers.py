@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn import functional
 from torch.nn.modules import transformer
 
 from rushlight.exir.decompositions.pooling import max_pool1d
@@ -21,6 +20,7 @@ from rushlight.exir.redirection import redirected, traced_as
 from rushlight.exir.shortcuts import without_shortcuts
 
 aten = torch.ops.aten
+functional: Any = torch.nn.functional
 
 _ISTFT = torch.istft
 
