@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import rushlight
 from rushlight.errors import ExecutionError, ExportError
+from rushlight.exir.unchecked_kernels import CheckingBounds
 
 LENGTH, BATCH = Dim("length", min=1, max=12), Dim("batch", min=1, max=5)
 
@@ -146,6 +147,13 @@ def test_bad_lengths_fail_the_call():
     ]:
         with pytest.raises(ExecutionError, match=complaint):
             model(x, torch.tensor(lengths))
+
+
+def test_pytorch_can_be_made_to_refuse_a_length_beyond_the_padding():
+    with CheckingBounds():
+        assert len(pack_padded_sequence(torch.ones(2, 3), [3, 1], batch_first=True).data) == 4
+        with pytest.raises(IndexError, match="greater than the padded length"):
+            pack_padded_sequence(torch.ones(2, 3), [3, 1])
 
 
 def test_pytorch_gets_its_own_functions_back_after_a_failure():

@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import rushlight
 from rushlight.errors import ExecutionError
+from rushlight.exir.unchecked_kernels import CheckingBounds
 from rushlight.standalone import build
 
 ops = pytest.importorskip("torchvision.ops")
@@ -93,6 +94,8 @@ def test_regions_that_are_vast_or_name_no_picture():
         boxes[1, 0] = picture
         with pytest.raises(ExecutionError, match="one of the 2 pictures"):
             model(x, boxes)
+        with CheckingBounds(), pytest.raises(IndexError, match="names no picture"):
+            POOLINGS["align"](x, boxes)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,25 @@
+"""Eager kernels that trust their arguments, which made-up inputs can take out of bounds."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+_POOLS = {
+    f"torchvision.{name}" for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+}
+
+
+class CheckingBounds(TorchFunctionMode):
+    """Raises where the compiled code does, so that PyTorch neither crashes nor gives nonsense."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._pack_padded_sequence:
+            padded, lengths, batch_first = args
+            if (lengths > padded.shape[int(batch_first)]).any():
+                raise IndexError("a length is greater than the padded length")
+        elif isinstance(func, torch._ops.OpOverloadPacket) and str(func) in _POOLS:
+            pictures, numbers = args[0], args[1][:, 0]
+            if not ((numbers > -1) & (numbers < len(pictures))).all():
+                raise IndexError("a region names no picture")
+        return func(*args, **(kwargs or {}))
