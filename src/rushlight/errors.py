@@ -33,6 +33,10 @@ class ExecutionError(Error):
     """A method stopped while running, as on an index out of range."""
 
 
+class ExportWarning(UserWarning):
+    """An export works, but not for all that its user may expect."""
+
+
 def needs_extra(purpose: str, module: str, extra: str) -> str:
     """The message for a library that is not installed."""
     return f'{purpose} needs {module}: in Rushlight\'s clone, run pip install ".[{extra}]"'

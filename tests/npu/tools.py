@@ -10,7 +10,7 @@ from rushlight.backends.tflite import NpuQuantizer, counting, host
 from rushlight.backends.tflite.converter import EdgeProgramToIRConverter
 from rushlight.backends.tflite.file import operator_names, read_model
 from rushlight.backends.tflite.partitioner import NpuPartitioner
-from rushlight.exir import graphs, to_edge_transform_and_lower, tracing
+from rushlight.exir import graphs, to_edge_transform_and_lower, capturing
 from rushlight.exir.backend import (
     BackendDetails,
     DelegationSpec,
@@ -57,7 +57,7 @@ class PlainPartitioner(NpuPartitioner):
 
 
 def quantized(module, samples, quantizer=None):
-    methods = tracing.methods_of(module.eval(), samples[0])
+    methods = capturing.capture(module.eval(), samples[0]).programs
     return quantization.quantize(methods, quantizer or NpuQuantizer(), samples)[0]["forward"]
 
 

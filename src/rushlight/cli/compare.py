@@ -28,7 +28,7 @@ def compare(
         from rushlight import devtools
         from rushlight.cli.samples import Samples
 
-        methods = loaded.methods()
+        methods = loaded.captured().methods
         name = method_name(methods, method)
         samples = Samples(methods[name], inputs, loaded.properties)
         result = devtools.compare(methods[name], model, samples, name, list(data) or None)

@@ -4,8 +4,9 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Collection, Sequence
-from contextlib import redirect_stdout
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +20,7 @@ from rushlight.cli.printing import say, say_json, size_text
 from rushlight.cli.progress import stages
 from rushlight.cli.sources import is_language_model, loaded_source, torch_messages
 from rushlight.cli.summary import delegation_summary
-from rushlight.errors import FileError
+from rushlight.errors import ExportWarning, FileError
 from rushlight.formats.delegation import delegation_lines
 
 
@@ -34,6 +35,8 @@ def export(
     allow_fallback: bool,
     host_graph: bool,
     external_weights: bool,
+    verify: bool,
+    float32_cache: bool,
     as_json: bool,
     verbose: bool,
 ) -> None:
@@ -44,7 +47,12 @@ def export(
     check_destination(output, ".tflite" if to_tflite else ".pte", [])
     start = time.perf_counter()
     log = sys.stderr if as_json else sys.stdout  # for the stages, and whatever the model prints
-    with redirect_stdout(log), stages(log) as stage, torch_messages(verbose):
+    with (
+        redirect_stdout(log),
+        stages(log) as stage,
+        torch_messages(verbose),
+        _own_warnings() as concerns,
+    ):
         stage(f"Loading {source}")
         options: dict[str, Any] = {
             "quantize": quantize,
@@ -59,22 +67,31 @@ def export(
 
             texts = calibration and _texts(calibration)
             program = export_language_model(
-                source, None, context, calibration=texts or None, backend=backend, **options
+                source,
+                None,
+                context,
+                calibration=texts or None,
+                backend=backend,
+                float32_cache=float32_cache,
+                **options,
             )
         else:
-            _check_other_model(quantize, calibration, context)
+            _check_other_model(quantize, calibration, context, float32_cache)
             loaded = loaded_source(source)
-            stage("Tracing")
-            methods = loaded.methods()
+            captured = loaded.captured(stage)
             options["calibration"] = calibration and _samples(
-                methods, calibration, loaded.properties
+                captured.methods, calibration, loaded.properties
             )
             if to_tflite:
-                program = tflite.export(methods, **options)
+                program = tflite.export(captured, **options)
             else:
                 options |= {"allow_fallback": allow_fallback, "host_graph": host_graph}
                 program = rushlight.export(
-                    methods, backend=backend, properties=loaded.properties, **options
+                    captured,
+                    backend=backend,
+                    verify=verify,
+                    properties=loaded.properties,
+                    **options,
                 )
         if to_tflite:
             save, reports = program.save, program.lines()
@@ -86,10 +103,31 @@ def export(
     size, seconds = output.stat().st_size, time.perf_counter() - start
     if as_json:
         written = {"file": str(output), "bytes": size, "seconds": seconds}
-        return say_json(written | _reports(program))
-    for line in [*(program.quantization.lines() if program.quantization else ()), *reports]:
+        return say_json(written | _reports(program) | {"warnings": concerns})
+    warned = [line for concern in concerns for line in f"Warning: {concern}".splitlines()]
+    for line in [
+        *(program.quantization.lines() if program.quantization else ()),
+        *reports,
+        *warned,
+    ]:
         say(line)
     say(f"Wrote {output} ({size_text(size)}) in {seconds:.1f} s")
+
+
+@contextmanager
+def _own_warnings() -> Iterator[list[str]]:
+    """Collects ours for the report, as the libraries' are hidden."""
+    concerns, show = list[str](), warnings.showwarning
+
+    def collect(message: Any, category: type[Warning], *rest: Any) -> None:
+        if category is ExportWarning:
+            concerns.append(str(message))
+        else:
+            show(message, category, *rest)
+
+    with warnings.catch_warnings(action="always", category=ExportWarning):
+        warnings.showwarning = collect  # type: ignore[assignment]
+        yield concerns
 
 
 def _reports(program: Any) -> dict[str, Any]:
@@ -111,9 +149,12 @@ def _check_quantization(
         raise FileError(f"cannot read {calibration}: there is no such file or folder")
 
 
-def _check_other_model(quantize: str | None, calibration: Path | None, context: int | None) -> None:
-    if context is not None:
-        _misused("--context is for causal language models from Hugging Face.")
+def _check_other_model(
+    quantize: str | None, calibration: Path | None, context: int | None, float32_cache: bool
+) -> None:
+    if context is not None or float32_cache:
+        option = "--float32-cache" if float32_cache else "--context"
+        _misused(f"{option} is for causal language models from Hugging Face.")
     if quantize == "int8" and not calibration:
         _misused("--quantize int8 needs --calibration, a folder of pictures or a .npz file.")
     if quantize == "int8-dynamic" and calibration:

@@ -97,6 +97,16 @@ def commands() -> None:
     help="Leave out what lets an NPU's file run here.",
 )
 @click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
+@click.option(
+    "--no-verify",
+    "verify",
+    flag_value=False,
+    default=True,
+    help="Do not run the file against PyTorch.",
+)
+@click.option(
+    "--float32-cache", is_flag=True, help="Keep a quantized language model's cache in float32."
+)
 @_json
 @_verbose
 def export(**options: Any) -> None:

@@ -14,7 +14,8 @@ from rushlight.cli.calls import read_arguments
 from rushlight.compiler.artifact import Port
 from rushlight.errors import FileError, InputError
 from rushlight.exir import graphs
-from rushlight.exir.shapes import input_names
+from rushlight.exir.examples import Axis
+from rushlight.exir.ranges.coverage import coverage_of
 from rushlight.preprocessing.pictures import FORMATS
 
 _ARRAYS = (".npy", ".npz")
@@ -32,11 +33,17 @@ class Samples:
     ) -> None:
         self._tree, self._properties = program.call_spec.in_spec, properties
         self._examples = [node.meta["val"] for node in graphs.user_inputs(program)]
+        declaration = coverage_of(program).declaration
+        batches = (Axis(position, 0) for position in range(len(self._examples)))
+        self._most_rows = [
+            declaration.range_of(axis).maximum if axis in declaration.extents else 0
+            for axis in batches
+        ]
         self._ports = [
             Port(name, str(example.dtype))
             if torch.is_tensor(example)
             else Port(name, None, value=example)
-            for name, example in zip(input_names(program), self._examples, strict=True)
+            for name, example in zip(graphs.input_names(program), self._examples, strict=True)
         ]
         files = [file for path in paths for file in _files_at(path)]
         several = sum(port.dtype is not None for port in self._ports) > 1
@@ -51,7 +58,7 @@ class Samples:
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for group in self._groups:
             arguments = read_arguments(self._ports, group, self._properties)
-            columns = list(map(_split, arguments, self._examples))
+            columns = list(map(_split, arguments, self._examples, self._most_rows))
             counts = {len(c) for c, port in zip(columns, self._ports, strict=True) if port.dtype}
             if len(counts) > 1:
                 raise InputError(
@@ -73,7 +80,7 @@ def _files_at(path: Path) -> list[Path]:
     return files
 
 
-def _split(array: Any, example: Any) -> Sequence[Any]:
+def _split(array: Any, example: Any, most_rows: int) -> Sequence[Any]:
     """Samples lie along a further first axis, or along the batch axis."""
     if not isinstance(array, np.ndarray):
         return [array]
@@ -83,7 +90,6 @@ def _split(array: Any, example: Any) -> Sequence[Any]:
         return [array]
     size = example.shape[0]
     if isinstance(size, torch.SymInt):
-        limits = size.node.shape_env.bound_sympy(size.node.expr)
-        size = len(array) if len(array) <= limits.upper else size.node.hint
+        size = len(array) if len(array) <= most_rows else size.node.hint
     size = max(size, 1)
     return [array[start : start + size] for start in range(0, len(array), size)]

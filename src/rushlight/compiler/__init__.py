@@ -7,12 +7,15 @@ cache needs only `artifact`, `support` and `target`.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from rushlight.compiler.artifact import Callback
     from rushlight.formats.pte import ProgramFile
 
 
-def check_program(file: "ProgramFile") -> None:
-    """Raise `UnsupportedError`, naming every operator that cannot run."""
-    from rushlight.compiler.lifting.lifter import lift
+def check_program(file: "ProgramFile") -> list["Callback"]:
+    """Raise what a load would, and give the delegates and custom operators that it would need."""
+    from rushlight.compiler.pipeline import emit_program
+    from rushlight.compiler.target import host_target
     from rushlight.limits import chosen_limits
 
-    lift(file, chosen_limits())
+    artifact, _ = emit_program(file, host_target(None), limits=chosen_limits())
+    return [each for entry in artifact.methods.values() for each in entry.callbacks]

@@ -50,6 +50,8 @@ class Port(NamedTuple):
     """Hold the sizes of the axes that vary."""
     scalar: bool = False
     """It is a Python number to the caller, and a tensor of one element to the code."""
+    rank_slot: int | None = None
+    """Holds how many of the last axes a result has in this call. The others have size 1."""
 
 
 class Signature(NamedTuple):

@@ -14,8 +14,9 @@ from torch.fx import GraphModule, Interpreter, Node
 from rushlight.compiler.lifting.instructions import Instructions
 from rushlight.devtools.probes import Probe, find_layers, with_probes
 from rushlight.errors import InputError
-from rushlight.exir import graphs, tracing
+from rushlight.exir import graphs, randomness, tracing
 from rushlight.formats import schema
+from rushlight.formats.files import unchanged
 from rushlight.formats.pte import ProgramFile
 from rushlight.quantization import folding, mutations, unlifting
 from rushlight.quantization.calibration import StatefulRun, flat_inputs
@@ -96,7 +97,9 @@ def compare(
     samples = [samples] if isinstance(samples, tuple | dict | torch.Tensor) else list(samples)
     if not samples:
         raise InputError("There are no samples to compare on.")
-    file = ProgramFile(*open_source(program, "the program"))
+    contents, name = open_source(program, "the program")
+    with unchanged([contents]):
+        file = ProgramFile(bytes(contents), name)
     file.verify(method)
     plan = next(plan for plan in file.program.execution_plan if plan.name == method)
     instructions = Instructions(file, plan)
@@ -144,7 +147,7 @@ def _traced(model: torch.nn.Module | ExportedProgram, sample: Any) -> ExportedPr
             model = tracing.capture(
                 model, sample if isinstance(sample, tuple | list) else (sample,)
             )
-    tracing.refuse_training_mode(model)
+    randomness.refuse_training_mode(randomness.training_nodes(model))
     return model
 
 

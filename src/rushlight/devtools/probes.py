@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rushlight.compiler.lifting.instructions import Instructions
 from rushlight.formats import schema
+from rushlight.formats.files import unchanged
 from rushlight.formats.metadata import METADATA_KEY, Metadata, MethodInfo
 from rushlight.formats.named_data import DataEntry, DataPayload
 from rushlight.formats.pte import ProgramFile, write_program
@@ -94,7 +95,9 @@ def with_probes(
         if not isinstance(tensor := value.val, schema.Tensor):
             return value
         if tensor.external_key is not None:
-            data = external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
+            stored = external.tensor_bytes(tensor.external_key, tensor.tensor_layout)
+            with unchanged([stored]):
+                data = memoryview(bytes(stored))
         elif span := file.tensor_span(tensor):
             data = span.of(file.data)
         else:

@@ -12,7 +12,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.exir import graphs
+from rushlight.exir import graphs, places
+from rushlight.exir.ranges.formulas import as_python
+from rushlight.exir.size_graphs import dynamic_sizes, expression_of
 
 aten = torch.ops.aten
 
@@ -45,13 +47,32 @@ def recording_messages() -> Iterator[dict[str, str]]:
 
 
 def restore_messages(program: ExportedProgram, messages: dict[str, str]) -> None:
+    """A check with no message of its own gets its condition, in Python's notation."""
+    names = {
+        expression_of(size): name if axis is None else f"{name}.shape[{axis}]"
+        for name, node in zip(graphs.input_names(program), graphs.user_inputs(program), strict=True)
+        for axis, size in dynamic_sizes(node.meta.get("val"))
+    }
     for node in graphs.all_nodes(program.graph):
         condition = node.target is aten._assert_scalar.default and graphs.value_of(node.args[0])
         if isinstance(condition, torch.SymBool) and (
             text := messages.get(_key(condition.node._expr))
         ):
             node.update_arg(1, text)
+        elif condition is not False and str(node.args[1]).startswith("Runtime assertion failed"):
+            node.update_arg(1, _described(condition, names, node))
     program.graph_module.meta[MESSAGES] = messages
+
+
+def _described(condition: Any, names: dict[sympy.Symbol, str], node: Node) -> str:
+    relation = condition.node._expr if isinstance(condition, torch.SymBool) else sympy.true
+    line = places.line_of_node(node)
+    if not relation.free_symbols:
+        return f"a size is not as {line} needs it"
+    unknown = sorted(relation.free_symbols - names.keys(), key=str)
+    letters = {each: f"n{k + 1}" if len(unknown) > 1 else "n" for k, each in enumerate(unknown)}
+    source = f", for {' and '.join(letters.values())} from data" if letters else ""
+    return f"{line} needs {as_python(relation, names | letters)}{source}"
 
 
 def _key(relation: sympy.Basic) -> str:

@@ -14,7 +14,6 @@ from rushlight.errors import UnsupportedError
 from rushlight.exir import assertions, bodies, graphs, shapes, tracing
 from rushlight.exir.config import EdgeCompileConfig
 from rushlight.exir.graphs import arguments_of, insert_call, retarget, value_of
-from rushlight.exir.guards import assert_guards, guards_of
 
 aten = torch.ops.aten
 
@@ -48,14 +47,12 @@ def to_edge_program(
     program: ExportedProgram, preserved: Collection[OpOverload] = ()
 ) -> ExportedProgram:
     """A new program in the edge dialect. `program` is left as it was."""
-    guards = guards_of(program)
     if bodies.tensor_attributes(program):  # PyTorch cannot decompose a body that holds a tensor.
         program = graphs.copy_program(program)
         bodies.lift_tensor_attributes(program)
         graphs.finish_editing(program)
     edge = tracing.decompose(program, preserved)
     assertions.restore_messages(edge, program.graph_module.meta.get(assertions.MESSAGES, {}))
-    assert_guards(edge, guards)
     normalise(edge)
     return edge
 

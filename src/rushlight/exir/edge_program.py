@@ -21,6 +21,8 @@ from rushlight.exir.config import (
 from rushlight.exir.executorch_program import ExecutorchProgramManager, Methods
 from rushlight.exir.methods import Programs, by_method
 from rushlight.exir.passes import run_passes
+from rushlight.exir.ranges.coverage import attached_coverage
+from rushlight.exir.ranges.programs import to_covered_edge
 from rushlight.formats.checks import list_of
 
 Passes = Sequence[Pass] | Pass
@@ -99,11 +101,14 @@ def to_edge_transform_and_lower(
     }
     kept: dict[str, set[OpOverload]] = {}
     for name, program in methods.items():
+        coverage = attached_coverage(program)
         for each in partitioners.get(name, []):
             program = each.transform_for_pre_decomposition(program)
+        if coverage:
+            coverage.attach(program)
         wanted = (_kept_whole(each, program) for each in partitioners.get(name, []))
         kept[name] = set().union(*wanted) - set(config.preserve_ops)
-        methods[name] = edge.to_edge_program(program, [*config.preserve_ops, *kept[name]])
+        methods[name] = to_covered_edge(program, [*config.preserve_ops, *kept[name]])
 
     unchecked = replace(config, _check_ir_validity=False)
     manager = EdgeProgramManager(methods, constant_methods, unchecked)
@@ -113,7 +118,7 @@ def to_edge_transform_and_lower(
 
     # What was kept whole for a backend that then left it is decomposed, and offered again.
     leftovers = {
-        name: edge.to_edge_program(program, config.preserve_ops)
+        name: to_covered_edge(program, config.preserve_ops)
         for name, program in manager._programs.items()
         if any(node.target in kept[name] for node in program.graph.nodes)
     }

@@ -16,6 +16,7 @@ from rushlight.exir.borrowing import remember_weights
 from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig, config_or_default
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
+from rushlight.exir.ranges.coverage import first_traces
 from rushlight.exir.serialize import serialize_for_executorch
 from rushlight.formats import Cord, DataEntry, FlatTensorSerializer, NamedDataStoreOutput, schema
 from rushlight.formats.checks import require_type
@@ -38,7 +39,7 @@ class Methods:
 
     @property
     def methods(self) -> set[str]:
-        return set(self._programs)
+        return set(first_traces(self._programs))
 
     @property
     def config_methods(self) -> set[str]:

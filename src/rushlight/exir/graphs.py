@@ -60,6 +60,28 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in inputs_of(program).items() if spec.kind == InputKind.USER_INPUT]
 
 
+def input_names(program: ExportedProgram) -> list[str]:
+    """A name for each flat input: the parameter's, followed by the path into a container."""
+    nodes, tree = user_inputs(program), program.call_spec.in_spec
+    args, kwargs = pytree.tree_unflatten(nodes, tree)
+    signature = program.module_call_graph[0].signature
+    parameters = signature.forward_arg_names if signature else None
+    if not parameters:
+        return [node.name for node in nodes]
+    return [
+        name + pytree.keystr(path)
+        for name, value in [*zip(parameters, args, strict=False), *kwargs.items()]
+        for path, _ in pytree.tree_leaves_with_path(value)
+    ]
+
+
+def result_paths(program: ExportedProgram) -> list[str]:
+    """For each flat result, the way to it through the containers that the model returns."""
+    tree = program.call_spec.out_spec
+    results = tree.unflatten(range(tree.num_leaves))
+    return [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(results)]
+
+
 def stored_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
     """The name and value behind each placeholder of a parameter, buffer or constant."""
     tensors = {**program.constants, **program.state_dict}
@@ -75,6 +97,25 @@ def mutated_names(program: ExportedProgram) -> set[str | None]:
     specs = program.graph_signature.output_specs
     shared = {spec.target for node, spec in inputs_of(program).items() if node.meta.get(_IS_STATE)}
     return shared | {spec.target for spec in specs if spec.kind in STATE_MUTATIONS}
+
+
+def written_inputs(graph: Graph) -> set[Node]:
+    """The inputs, stored ones included, that a graph changes in place, even through a view."""
+    written: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.target, OpOverload):
+            given = arguments_of(node)
+            for parameter in node.target._schema.arguments:
+                alias = parameter.alias_info
+                if alias and (alias.is_write or node in written):
+                    written.update(pytree.tree_leaves(given[parameter.name]))
+        elif node.target is operator.getitem and node in written:
+            written.add(node.all_input_nodes[0])
+        for body in bodies_of(node):  # such as a block under torch.no_grad
+            inner, operands = written_inputs(body.graph), pytree.tree_leaves(node.args)
+            pairs = zip(reversed(placeholders(body.graph)), reversed(operands), strict=False)
+            written.update(operand for own, operand in pairs if own in inner)
+    return written.intersection(placeholders(graph))
 
 
 def state_of(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:
@@ -249,6 +290,7 @@ def with_graph_module(program: ExportedProgram, module: GraphModule) -> Exported
         raise ExportError(f"A pass added inputs that the program's signature lacks: {unknown}.")
     updated = copy.copy(program)
     updated._graph_module = module
+    module.meta = program.graph_module.meta | module.meta
     updated._state_dict = dict(program.state_dict)
     updated._constants = dict(program.constants)
     updated._graph_signature = ExportGraphSignature(

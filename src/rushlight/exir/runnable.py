@@ -1,7 +1,9 @@
-"""The whole way from exported programs to a file that is known to run."""
+"""The whole way from exported programs to a file that is known to load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+from torch.export import ExportedProgram
 
 from rushlight.compiler import check_program
 from rushlight.errors import UnsupportedError
@@ -14,31 +16,33 @@ from rushlight.exir.executorch_program import ExecutorchProgramManager
 from rushlight.exir.methods import Programs
 
 
-def to_runnable(
-    programs: Programs,
-    partitioners: Sequence[Partitioner] = (),
-    properties: dict[str, Any] | None = None,
-    progress: Callable[[str], None] = lambda stage: None,
-) -> ExecutorchProgramManager:
-    """Lower and emit, and refuse at once all that cannot be written or cannot be run."""
-    progress("Decomposing")
+def to_runnable(programs: Programs) -> ExecutorchProgramManager:
+    program = emitted(lowered(programs))
+    check_program(program.without_weights())
+    return program
+
+
+def lowered(
+    programs: Programs, partitioners: Sequence[Partitioner] = ()
+) -> dict[str, ExportedProgram]:
     # What the compiler can run decides here, not what PyTorch tags as Core ATen.
     unchecked = EdgeCompileConfig(_check_ir_validity=False)
-    edge = to_edge_transform_and_lower(programs, None, partitioners, None, unchecked)
-    methods = {name: edge.exported_program(name) for name in sorted(edge.methods)}
+    return to_edge_transform_and_lower(programs, None, partitioners, None, unchecked)._programs
 
-    progress("Emitting")
-    emission = Emission(methods, {}, ExecutorchBackendConfig(), properties)
-    store = named_data_of(methods.values())
-    program = ExecutorchProgramManager(methods, named_data=store, emission=emission)
 
-    progress("Checking")
-    refusals = []
-    for check in (emission.refuse_problems, lambda: check_program(program.without_weights())):
+def emitted(
+    edge_programs: dict[str, ExportedProgram], properties: dict[str, Any] | None = None
+) -> ExecutorchProgramManager:
+    """If something cannot be written, the error lists what could not be run as well."""
+    emission = Emission(edge_programs, {}, ExecutorchBackendConfig(), properties)
+    store = named_data_of(edge_programs.values())
+    program = ExecutorchProgramManager(edge_programs, named_data=store, emission=emission)
+    try:
+        emission.refuse_problems()
+    except UnsupportedError as unwritable:
         try:
-            check()
-        except UnsupportedError as error:
-            refusals.append(str(error))
-    if refusals:
-        raise UnsupportedError("\n".join(refusals))
+            check_program(program.without_weights())
+        except UnsupportedError as unrunnable:
+            raise UnsupportedError(f"{unwritable}\n{unrunnable}") from None
+        raise
     return program

@@ -1,8 +1,7 @@
-"""Dynamic sizes: their symbols, ranges and bounds."""
+"""The bounds of dynamic sizes, which the file plans its memory for."""
 
 import math
 import operator
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.utils import _pytree as pytree
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges, bound_sympy
 
 from rushlight.exir import graphs
 from rushlight.exir.graphs import value_of
+from rushlight.exir.ranges.coverage import Coverage
+from rushlight.exir.ranges.formulas import InputSizes
+from rushlight.exir.ranges.points import every_point_for
 from rushlight.exir.size_graphs import dynamic_sizes, expression_of, linear
-from rushlight.formats.metadata import Extent, InputInfo, Range
 
 aten = torch.ops.aten
 
@@ -38,25 +38,50 @@ _LARGEST_INT = 2**63 - 1
 
 
 class Sizes:
-    """The symbols of one method, with the ranges that the file will hold them to."""
+    """The symbols of one trace, with the ranges that the file will hold them to."""
 
-    def __init__(self, program: ExportedProgram) -> None:
-        self._shape_env = graphs.fake_mode_of(program.graph).shape_env
+    def __init__(self, program: ExportedProgram, coverage: Coverage) -> None:
+        self._program, self._coverage = program, coverage
+        shape_env = graphs.fake_mode_of(program.graph).shape_env
         self._traced = {
-            **(self._shape_env.var_to_range if self._shape_env else {}),
+            **(shape_env.var_to_range if shape_env else {}),
             **program.range_constraints,
         }
         self._ranges: dict[sympy.Symbol, ValueRanges] = {}
-        self._names: dict[sympy.Expr, str] = {}
-        self.symbols: dict[str, Range] = {}
-        self.inputs: list[InputInfo] = []
-        self._declare_inputs(program)
+        inputs = [node.meta.get("val") for node in graphs.user_inputs(program)]
+        for axis, allowed in coverage.limits.items():
+            if line := linear(expression_of(axis.size_in(inputs))):
+                symbol, scale, offset = line
+                least = -((offset - allowed.minimum) // scale)
+                is_open = allowed.maximum == _LARGEST_INT
+                greatest = int_oo if is_open else (allowed.maximum - offset) // scale
+                self._ranges.setdefault(symbol, ValueRanges(least, greatest))
         self._bound_data_dependent_sizes(program.graph)
 
     def upper_bound(self, size: int | torch.SymInt) -> int | None:
         """The largest value that a size can take, or None if nothing limits it."""
-        upper = self._range_of(expression_of(size), self._traced | self._ranges).upper
+        upper = self._limits_of(size).upper
         return int(upper) if upper < _LARGEST_INT - 1 else None
+
+    def bounds(self, number: Any) -> tuple[int | None, int | None]:
+        """The least and the greatest value of an integer that follows from the inputs' sizes."""
+        if not isinstance(number, torch.SymInt) or has_free_unbacked_symbols(number):
+            return None, None
+        limits = self._limits_of(number)
+        least, greatest = (int(n) if abs(n) < 2**53 else None for n in (limits.lower, limits.upper))
+        return least, greatest
+
+    def _limits_of(self, size: int | torch.SymInt) -> ValueRanges:
+        """By interval arithmetic, or where that finds no limit, as for a root, by trying all."""
+        limits = self._range_of(expression_of(size), self._traced | self._ranges)
+        declaration = self._coverage.declaration
+        if limits.upper < _LARGEST_INT - 1 or not declaration.extents:
+            return limits
+        formula = InputSizes.of_program(self._program, declaration.extents).formula(size)
+        if formula is None or (points := every_point_for(declaration, formula)) is None:
+            return limits
+        values = points.values(formula)
+        return ValueRanges(int(values.min()), int(values.max()))
 
     def always_holds(self, condition: Any) -> bool:
         """Whether the ranges of the inputs and the bounds of tensors already ensure a condition."""
@@ -99,65 +124,6 @@ class Sizes:
                     upper = max((max(bounds) - offset) // scale, known.lower)
                     self._traced[symbol] = ValueRanges(known.lower, min(known.upper, upper))
 
-    def _declare_inputs(self, program: ExportedProgram) -> None:
-        # Sizes that follow from other symbols come last, once those symbols have ranges.
-        for name, _, axis, size in sorted(
-            dynamic_inputs(program), key=lambda a: (not linear(expression_of(a[3])), a[2] is None)
-        ):
-            self._declare(size, name, axis)
-        for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):
-            value = node.meta.get("val")
-            shape = list(map(self._extent, value.shape)) if torch.is_tensor(value) else None
-            number = self._extent(value) if isinstance(value, torch.SymInt) else None
-            self.inputs.append(InputInfo(name, shape, number if type(number) is Extent else None))
-
-    def _declare(self, size: torch.SymInt, input_name: str, axis: int | None) -> None:
-        symbol, scale, offset = linear(expression_of(size)) or (expression_of(size), 1, 0)
-        if symbol in self._names:
-            return
-        declared = self._declared_name(symbol)
-        limits = self._range_of(symbol, self._traced | self._ranges)
-        lower, upper = max(limits.lower, 0), limits.upper
-        if (derived := self._traced.get(expression_of(size))) and symbol.is_symbol:
-            # The range of a derived size has the minimum as declared. Its symbol's starts at 2.
-            lower = max(-((offset - derived.lower) // scale), 0)
-        if axis is None:  # A number takes no memory, so it needs no maximum.
-            lower = max(limits.lower, -_LARGEST_INT)
-        elif lower == 2 and not declared and (upper == int_oo or self._sources(symbol)):
-            lower = 1  # Tracing assumes 2 where the user said nothing, and PyTorch then accepts 1.
-        if upper == int_oo and axis is not None:
-            upper = (size.node.hint - offset) // scale
-            warnings.warn(
-                f"Axis {axis} of input {input_name!r} is dynamic but has no maximum, so the "
-                f"example's size, {size.node.hint}, is its limit. To allow more, declare it as "
-                f"torch.export.Dim({declared or 'size'!r}, max=...).",
-                stacklevel=2,
-            )
-        name = declared or str(symbol)
-        self._names[symbol] = name
-        self.symbols[name] = Range(int(lower), int(min(upper, _LARGEST_INT)))
-        if symbol.is_symbol:
-            self._ranges[symbol] = ValueRanges(lower, upper)
-
-    def _sources(self, symbol: sympy.Expr) -> list[Any]:
-        """Where tracing met a symbol. A program loaded from a .pt2 no longer knows."""
-        return self._shape_env.var_to_sources.get(symbol, []) if self._shape_env else []
-
-    def _declared_name(self, symbol: sympy.Expr) -> str | None:
-        """The name of the user's `Dim`."""
-        for source in self._sources(symbol):
-            name = self._shape_env.source_name_to_debug_name.get(source.name, source.name)  # type: ignore[union-attr]
-            if name.isidentifier():
-                return name
-        return None
-
-    def _extent(self, size: int | torch.SymInt) -> int | Extent:
-        expression = expression_of(size)
-        if expression.is_number:
-            return int(expression)
-        symbol, scale, offset = linear(expression) or (expression, 1, 0)
-        return Extent(self._names[symbol], scale, offset)
-
 
 def _limits_set_by(node: Node, bodies: list[GraphModule]) -> Iterator[tuple[Any, list[Any]]]:
     """Sizes, each with others whose largest it cannot pass once the node has run."""
@@ -188,29 +154,6 @@ def _limits_set_by(node: Node, bodies: list[GraphModule]) -> Iterator[tuple[Any,
 
 def is_static(tensor: torch.Tensor) -> bool:
     return all(expression_of(size).is_number for size in tensor.shape)
-
-
-def input_names(program: ExportedProgram) -> list[str]:
-    """A name for each flat input: the parameter's, followed by the path into a container."""
-    nodes, tree = graphs.user_inputs(program), program.call_spec.in_spec
-    args, kwargs = pytree.tree_unflatten(nodes, tree)
-    signature = program.module_call_graph[0].signature
-    parameters = signature.forward_arg_names if signature else None
-    if not parameters:
-        return [node.name for node in nodes]
-    return [
-        name + pytree.keystr(path)
-        for name, value in [*zip(parameters, args, strict=False), *kwargs.items()]
-        for path, _ in pytree.tree_leaves_with_path(value)
-    ]
-
-
-def dynamic_inputs(
-    program: ExportedProgram,
-) -> Iterator[tuple[str, Node, int | None, torch.SymInt]]:
-    for name, node in zip(input_names(program), graphs.user_inputs(program), strict=True):
-        for axis, size in dynamic_sizes(node.meta.get("val")):
-            yield name, node, axis, size
 
 
 def _is_unchecked(node: Node) -> bool:

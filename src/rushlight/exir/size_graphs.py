@@ -1,5 +1,6 @@
 """Symbolic sizes as graph nodes that compute them from the sizes of other values."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -32,6 +33,59 @@ def dynamic_sizes(value: Any) -> Iterable[tuple[int | None, torch.SymInt]]:
     return [(axis, size) for axis, size in sizes if not expression_of(size).is_number]
 
 
+class _Arithmetic(PythonReferenceAnalysis):
+    """PyTorch's own would call `int` and `float`, which a node cannot answer."""
+
+    @staticmethod
+    def to_dtype(x: Any, dtype: torch.dtype) -> Any:
+        return _called(torch.sym_float, x)
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _called(math.trunc, x)
+
+    @staticmethod
+    def floor_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _called(math.floor, x)
+
+    @staticmethod
+    def ceil_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _called(math.ceil, x)
+
+    @staticmethod
+    def round_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return _called(round, x)
+
+    @staticmethod
+    def trunc(x: Any) -> Any:
+        return _called(torch.sym_float, _called(math.trunc, x))
+
+    @staticmethod
+    def floordiv(x: Any, y: Any) -> Any:
+        return x // _nonzero(y)
+
+    @staticmethod
+    def mod(x: Any, y: Any) -> Any:
+        return x % _nonzero(y)
+
+    python_mod = mod
+
+
+def _nonzero(divisor: Any) -> Any:
+    """A condition is computed whole, even for sizes that an earlier part of it rules out."""
+    if not isinstance(divisor, Proxy):
+        return divisor
+    return divisor.tracer.create_proxy(
+        "call_function", torch.sym_ite, (divisor == 0, 1, divisor), {}
+    )
+
+
+def _called(function: Any, x: Any) -> Any:
+    if isinstance(x, Proxy):
+        return x.tracer.create_proxy("call_function", function, (x,), {})
+    return function(x)
+
+
 class SizeReader(GraphAppendingTracer):
     """Adds arithmetic on sizes ahead of one node."""
 
@@ -51,7 +105,7 @@ class SizeReader(GraphAppendingTracer):
         return symbol
 
     def compute(self, expression: sympy.Expr) -> Any:
-        result = sympy_interp(PythonReferenceAnalysis, self.known, expression)
+        result = sympy_interp(_Arithmetic, self.known, expression)
         return result.node if isinstance(result, Proxy) else result
 
     def create_node(self, kind: str, target: Any, args: Any, *_: Any, **__: Any) -> Node:  # type: ignore[override]

@@ -1,23 +1,32 @@
 """PyTorch's traces: capturing a module, decomposing it to Core ATen, and differentiating it."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+import logging
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
-from rushlight.exir import assertions, recurrent
+from rushlight.exir import assertions, places, recurrent
 from rushlight.exir.corrections import corrected_shapes, retracing
 from rushlight.exir.decompositions import decomposition_table
-from rushlight.exir.graphs import arguments_of, place
-from rushlight.exir.methods import by_method
+from rushlight.exir.modules.rebinding import tracing_assignments
+from rushlight.exir.modules.snapshot import left_as_it_was
+
+_HANDLER = "torch._export.non_strict_utils"
+_NEEDS_DATA = (
+    "what happens there depends on the values in a tensor, which tracing does not know. Branch "
+    "with torch.cond or torch.where, or state what always holds with torch._check."
+)
 
 
 @contextmanager
@@ -27,33 +36,23 @@ def failures_as_export_errors(heading: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        raise ExportError(f"{heading}: {type(error).__name__}: {error}") from error
+        line = places.line_of_error(error)
+        where = f"{heading}, at {line}" if line else heading
+        cause = _NEEDS_DATA if _needs_data(error) else f"{type(error).__name__}: {error}"
+        raise ExportError(f"{where}: {cause}") from error
 
 
-def methods_of(
-    model: Any,
-    args: Any = None,
-    kwargs: dict[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    progress: Callable[[str], None] = lambda stage: None,
-) -> dict[str, ExportedProgram]:
-    """What `rushlight.export` takes, as programs by method name."""
-    if isinstance(model, torch.nn.Module):
-        if args is None and kwargs is None:
-            raise ExportError("A module needs example inputs: rushlight.export(model, (x,)).")
-        progress("Tracing")
-        model = capture(model, () if args is None else args, kwargs, dynamic_shapes)
-    elif not isinstance(model, torch.export.ExportedProgram | dict):
-        raise ExportError(
-            "Only a module, an ExportedProgram or a dict of ExportedPrograms can be exported, "
-            f"not a {type(model).__name__}."
-        )
-    elif any(given is not None for given in (args, kwargs, dynamic_shapes)):
-        raise ExportError("An ExportedProgram has its inputs and shapes already. Leave them out.")
-    methods = by_method(model)
-    for program in methods.values():
-        refuse_training_mode(program)
-    return methods
+@contextmanager
+def expecting_failures() -> Iterator[None]:
+    """PyTorch logs a traceback whenever an operator refuses a fake tensor's shape."""
+    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
+        yield
+
+
+def _needs_data(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    return isinstance(error, GuardOnDataDependentSymNode) or _needs_data(error.__cause__)
 
 
 def capture(
@@ -62,16 +61,32 @@ def capture(
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
+    """One trace, as by `torch.export.export`."""
+    args, kwargs = example_inputs(module, args, kwargs)
+    with (
+        failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"),
+        left_as_it_was(module),
+        tracing_assignments(module),
+        corrected_shapes(),
+        # Before some errors, PyTorch prints the graph so far, and logs advice in its own symbols.
+        mock.patch("torch.export._trace.print", create=True),
+        mock.patch(f"{_HANDLER}._suggest_fixes_for_data_dependent_error_non_strict"),
+        assertions.recording_messages() as messages,
+    ):
+        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    program.graph_module.meta[assertions.MESSAGES] = messages
+    return program
+
+
+def example_inputs(
+    module: torch.nn.Module, args: Any, kwargs: dict[str, Any] | None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(args, tuple | list):
         raise ExportError(
             f"The example inputs must be a tuple, such as (x,), not {type(args).__name__}."
         )
-    with failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"):
-        args, kwargs = _unshared((tuple(args), kwargs and _in_declared_order(module, kwargs)))
-        with corrected_shapes(), assertions.recording_messages() as messages:
-            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-    program.graph_module.meta[assertions.MESSAGES] = messages
-    return program
+    with failures_as_export_errors(f"The example inputs do not suit {type(module).__name__}"):
+        return _unshared((tuple(args), _in_declared_order(module, kwargs or {})))
 
 
 def _unshared(inputs: Any) -> Any:
@@ -116,30 +131,3 @@ def functionalise(program: ExportedProgram) -> ExportedProgram:
 def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
     with failures_as_export_errors("PyTorch could not trace the gradients"), retracing(program):
         return _export_forward_backward(program)
-
-
-def refuse_training_mode(program: ExportedProgram) -> None:
-    """Refuse layers that drop values at random or keep learning their statistics."""
-    layers = {
-        f"{node.target.overloadpacket.__name__} {place(node)}": None
-        for module in program.graph_module.modules()
-        if isinstance(module, torch.fx.GraphModule)
-        for node in module.graph.nodes
-        if isinstance(node.target, OpOverload)
-        and node.target.namespace == "aten"
-        and _is_training(arguments_of(node))
-    }
-    if layers:
-        first, *others = layers
-        more = f" and {len(others)} more" if others else ""
-        raise ExportError(
-            f"The model is in training mode ({first}{more}). Call model.eval() before exporting, "
-            "and give functional calls such as F.dropout the argument training=self.training."
-        )
-
-
-def _is_training(arguments: dict[str, Any]) -> bool:
-    if arguments.get("dropout_p"):
-        return True
-    training = any(arguments.get(name) for name in ("train", "training", "use_input_stats"))
-    return training and any(arguments.get(name) for name in ("p", "dropout", "running_mean"))

@@ -77,6 +77,7 @@ def export(
         calibration=quantize and samples(model, tokenizer, calibration, context, progress),
         backend=backend,
         keep_float=[f"model.{name}" for name in keep_float],
+        verify=False,  # The answers are checked above, a token at a time as well.
         properties=properties,
         progress=progress,
     )

@@ -170,7 +170,7 @@ class Session:
         return ExecutionError(
             f"{problem}, as happens when a key or value over 65,504 overflows a float16 cache, "
             "such as a quantized model's; export the model without quantizing, or with "
-            "rushlight.llm.export(..., float32_cache=True)"
+            "--float32-cache, or rushlight.llm.export(..., float32_cache=True)"
         )
 
 

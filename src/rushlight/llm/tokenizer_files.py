@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rushlight.errors import FormatError, InputError
-from rushlight.formats.files import FilePath, map_file, require_path
+from rushlight.formats.files import FilePath, read_file, require_path
 from rushlight.llm.sampling import Sampling, require_count
 from rushlight.llm.settings import Settings
 from rushlight.llm.tokenizer import JsonTokenizer, Tokenizer
@@ -34,7 +34,7 @@ class TokenizerFiles:
         self._config = self._beside("special_tokens_map.json") | self._beside(
             "tokenizer_config.json"
         )
-        definition, name = bytes(map_file(path)), str(path)
+        definition, name = read_file(path), str(path)
         if opening := _JSON.match(definition):
             self.tokenizer = own = JsonTokenizer(definition[opening.end() :], name)
             added = own.backend.get_added_tokens_decoder().items()
@@ -120,7 +120,7 @@ class TokenizerFiles:
         if self.path.name not in _NAMES or not path.exists():
             return None
         try:
-            return str(map_file(path), "utf-8-sig")
+            return str(read_file(path), "utf-8-sig")
         except UnicodeDecodeError as error:
             raise FormatError(f"{path} is not UTF-8: {error}") from None
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import ExportError, InputError
 from rushlight.exir import graphs, tracing
-from rushlight.exir.shapes import input_names
+from rushlight.exir.examples import Example
+from rushlight.exir.interpreter import GraphRun
+from rushlight.exir.ranges.coverage import attached_coverage
 
+_MOST_PARTS = 16
 _ADVICE = "Give calibration a list of typical inputs, such as [(x1,), (x2,)]."
 
 
@@ -64,9 +68,41 @@ def checked_samples(
     for count, sample in enumerate(samples, 1):
         progress(f"Calibrating{label}: sample {count}{total}")
         what = f"Calibration sample {count}{label}"
-        yield what, flat_inputs(program, sample, what)
+        for number, inputs in enumerate(
+            _for_this_trace(program, flat_inputs(program, sample, what))
+        ):
+            yield f"Part {number + 1} of {what.lower()}" if number else what, inputs
     if not count:
         raise ExportError(f"The calibration data{label} is empty. {_ADVICE}")
+
+
+def _for_this_trace(program: ExportedProgram, inputs: list[Any]) -> Iterator[list[Any]]:
+    """A sample whose sizes belong to another of the method's traces is cut or repeated to fit."""
+    coverage = attached_coverage(program)
+    sizes = {axis: axis.size_in(inputs) for axis in coverage.example} if coverage else {}
+    if not coverage or coverage.admits(sizes):
+        yield inputs
+        return
+    symbols, own = coverage.declaration.ranges, coverage.example
+    axes_of = coverage.declaration.axes_of
+    changed = (sizes | {axis: own[axis] for axis in axes_of(symbol)} for symbol in symbols)
+    fitting = next(filter(coverage.admits, changed), own)
+    parts = max(
+        sizes[axis] // size if size and axis.dim is not None else 1
+        for axis, size in fitting.items()
+    )
+    for part in range(min(max(parts, 1), _MOST_PARTS)):
+        attempts = Example(inputs, program.call_spec.in_spec).attempts_at(fitting, part)
+        yield from islice((each.leaves for each in attempts if _runs(program, each)), 1)
+
+
+def _runs(program: ExportedProgram, example: Example) -> bool:
+    """Cutting a sample may leave a length or an index out of range."""
+    try:
+        GraphRun(program)(example)
+    except Exception:
+        return False
+    return True
 
 
 def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
@@ -90,8 +126,17 @@ def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
     except (KeyError, IndexError, TypeError, RuntimeError) as error:
         raise InputError(f"{what} is not nested as the example is: {error}") from error
 
-    nodes, labels = graphs.user_inputs(program), input_names(program)
-    inputs = [_checked(*each, what) for each in zip(leaves, nodes, labels, strict=True)]
+    nodes, labels = graphs.user_inputs(program), graphs.input_names(program)
+    coverage = attached_coverage(program)
+    dynamic = coverage.declaration.extents if coverage else {}
+    inputs = [
+        _checked(*each, what, [axis.dim for axis in dynamic if axis.input == position])
+        for position, each in enumerate(zip(leaves, nodes, labels, strict=True))
+    ]
+    if coverage and dynamic:
+        if objection := coverage.declaration.objection({a: a.size_in(inputs) for a in dynamic}):
+            raise InputError(f"{what} has the wrong shape: {objection}.")
+        return inputs
     keywords_key: Any = pytree.SequenceKey(1)
     paths: Any = [
         ((keywords_key, pytree.MappingKey(n)), x) for n, x in zip(labels, inputs, strict=True)
@@ -103,14 +148,19 @@ def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:
     return inputs
 
 
-def _checked(value: Any, node: torch.fx.Node, name: str, what: str) -> Any:
+def _checked(
+    value: Any, node: torch.fx.Node, name: str, what: str, dynamic: list[int | None]
+) -> Any:
     example = node.meta.get("val")
     if not isinstance(example, torch.Tensor):
         return value
     if not isinstance(value, torch.Tensor | np.ndarray):
         raise InputError(f"{what}: {name} must be a tensor, not a {type(value).__name__}.")
     tensor = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(value.copy())
-    fixed = [size if isinstance(size, int) else None for size in example.shape]
+    fixed = [
+        n if isinstance(n, int) and dim not in dynamic else None
+        for dim, n in enumerate(example.shape)
+    ]
     if len(fixed) != tensor.dim() or any(
         size not in (None, given) for size, given in zip(fixed, tensor.shape, strict=True)
     ):

@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from rushlight.errors import ExportError
 from rushlight.exir import graphs, tracing
 from rushlight.exir.borrowing import remember_weights
+from rushlight.exir.ranges.coverage import first_traces, traces_of
 from rushlight.quantization import blocks, folding, mutations, observers, ranges, unlifting
 from rushlight.quantization.calibration import calibrate
 from rushlight.quantization.layers import is_within, modules_around
@@ -76,7 +77,7 @@ def quantize(
     for name, module in modules.items():
         with _quantizing():
             module = convert_pt2e(module)
-            report.note_results(module)
+            report.note_results(module, is_alternative=name not in first_traces(methods))
             methods[name] = unlifting.relift(methods[name], module)
     remember_weights(methods.values())
     return methods, report
@@ -118,12 +119,21 @@ def _require_modules(methods: Methods, names: list[str]) -> None:
             )
 
 
-def _by_method(calibration: Any, methods: Methods) -> Mapping[str, Any]:
-    if isinstance(calibration, Mapping) and calibration.keys() <= methods.keys():
-        return calibration
-    if calibration is not None and len(methods) > 1:
-        raise ExportError(f"calibration must be a dict of samples by method: {list(methods)}.")
-    return dict.fromkeys(methods, calibration)
+def _by_method(calibration: Any, programs: Methods) -> Mapping[str, Any]:
+    """Each of a method's traces goes through all of its samples."""
+    methods = first_traces(programs)
+    if not isinstance(calibration, Mapping) or not calibration.keys() <= methods.keys():
+        if calibration is not None and len(methods) > 1:
+            raise ExportError(f"calibration must be a dict of samples by method: {list(methods)}.")
+        calibration = dict.fromkeys(methods, calibration)
+    by_trace: dict[str, Any] = {}
+    for method, samples in calibration.items():
+        traces = traces_of(method, programs)
+        is_spent_by_one = len(traces) > 1 and isinstance(samples, Iterator)
+        by_trace |= dict.fromkeys(
+            traces, list(map(copy.deepcopy, samples)) if is_spent_by_one else samples
+        )
+    return by_trace
 
 
 def _bypass_observers(module: GraphModule, kept: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Which layers were quantized, and why the others were not."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,8 @@ class Report:
     """The type of each quantized layer's weights."""
     in_float: dict[str, str] = field(default_factory=dict)
     """The reason for each of the others."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """For each float result, the greatest relative error that the export's check met."""
 
     def note_objections(self, module: GraphModule, quantizer: Any, kept: Collection[str]) -> None:
         for node in graphs.all_nodes(module.graph):
@@ -39,11 +42,15 @@ class Report:
                 remark = f" with a float input, as that {reason}"
                 node.meta[_NOTES] = node.meta[_NOTES][0], remark
 
-    def note_results(self, module: GraphModule) -> None:
+    def note_results(self, module: GraphModule, is_alternative: bool = False) -> None:
+        """A trace for some other sizes adds only the layers that the first one lacks."""
+        known = {*self.quantized, *self.in_float} if is_alternative else set()
         for node in graphs.all_nodes(module.graph):
             if _NOTES in node.meta and not is_conversion(node) and node.op == "call_function":
                 name = graphs.module_path(node) or node.name
                 reason, remark = node.meta.pop(_NOTES)
+                if name in known:
+                    continue
                 if node.target in WEIGHTED and is_conversion(weight := weight_of(node)):
                     self.quantized[name] = _weight_type(weight) + remark
                 else:
@@ -63,7 +70,15 @@ class Report:
             more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
             listed = f": {', '.join(names[:_SHOWN])}{more}" if ", as " in heading else ""
             lines.append(f"{len(names)} layer{'s' * (len(names) > 1)} in {heading}{listed}")
-        return lines or ["The model has no layers with weights to quantize"]
+        lines = lines or ["The model has no layers with weights to quantize"]
+        worst = sorted(self.errors, key=self.errors.__getitem__, reverse=True)[:_SHOWN]
+        return lines + [f"The error of {name} is {_described(self.errors[name])}" for name in worst]
+
+
+def _described(error: float) -> str:
+    if not 0 < error < math.inf:
+        return "unbounded" if error else "0"
+    return f"{100 * error:.2g}% ({-20 * math.log10(error):.0f} dB)" if error < 1 else f"{error:.0%}"
 
 
 def _has_weight(node: Node) -> bool:

@@ -56,6 +56,13 @@ def _lookup(registry: dict[str, Any], group: str, names: list[str]) -> Any:
     return next((point.load() for point in offered), None)
 
 
+def is_supplied(callback: Callback) -> bool:
+    """Whether something is registered, or installed, to run it."""
+    if callback.payload is not None:
+        return callback.name in backend_names()
+    return not operator_names().isdisjoint([callback.name, callback.name.partition(".")[0]])
+
+
 def backend_names() -> list[str]:
     return sorted({"XnnpackBackend", *_BUILT_IN, *_backends, *_offered("rushlight.backends")})
 

@@ -184,6 +184,8 @@ class Method:
                 result = result.item()
             elif any(port.size_slots):
                 result = np.ndarray(current_shape(port, self._words), result.dtype, result).copy()
+            if port.rank_slot is not None:
+                result = result.reshape(result.shape[result.ndim - self._words[port.rank_slot] :])
             results.append(result)
         return results
 
@@ -199,7 +201,8 @@ def _blank_maker(port: Port) -> Callable[[], np.ndarray]:
 
 
 def _is_plain_array(port: Port) -> bool:
-    return port.dtype is not None and not port.scalar and not any(port.size_slots)
+    is_fixed = not any(port.size_slots) and port.rank_slot is None
+    return port.dtype is not None and not port.scalar and is_fixed
 
 
 def _writable(ports: Sequence[Port], inputs: Sequence[Any], position: int) -> np.ndarray:

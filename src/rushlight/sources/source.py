@@ -1,11 +1,10 @@
 """A model with everything that its export needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.export import ExportedProgram
-
-from rushlight.exir import tracing
+from rushlight.exir.capturing import Captured, capture
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,6 @@ class Source:
     dynamic_shapes: Any = None
     properties: dict[str, Any] = field(default_factory=dict)
 
-    def methods(self) -> dict[str, ExportedProgram]:
+    def captured(self, progress: Callable[[str], None] = lambda stage: None) -> Captured:
         """Traced, if the model is a module."""
-        return tracing.methods_of(self.model, self.args, self.kwargs, self.dynamic_shapes)
+        return capture(self.model, self.args, self.kwargs, self.dynamic_shapes, progress)

@@ -7,7 +7,7 @@ import numpy as np
 from rushlight.errors import ExecutionError, FormatError
 from rushlight.formats import FlatTensorSerializer, NamedDataStore, TensorLayout, schema
 from rushlight.formats.arrays import borrow_array
-from rushlight.formats.files import FilePath, write_atomically
+from rushlight.formats.files import FilePath, unchanged, write_atomically
 from rushlight.formats.named_data import DataPayload
 from rushlight.limits import Limits
 from rushlight.runtime import Program, Tensor, TensorShapeDynamism
@@ -16,7 +16,8 @@ from rushlight.runtime.external import DataSources, FileSource
 
 class TrainingModule:
     def __init__(self, program: Program, method: str = "forward") -> None:
-        program.file.verify()
+        with program.unchanged():
+            program.file.verify()
         facts = [
             f"__et_training_{fact}_{method}"
             for fact in ("gradients_index", "parameters_index", "fqn")
@@ -57,7 +58,8 @@ class TrainingModule:
         """Start from the weights in a `.ptd`, in place of those that the program holds."""
         for name, array in self._tensors.items():
             layout = TensorLayout.from_tensor(array)
-            stored = np.frombuffer(program.external.tensor_bytes(name, layout), np.uint8)
+            with unchanged([data := program.external.tensor_bytes(name, layout)]):
+                stored = np.frombuffer(data, np.uint8).copy()
             saved = Tensor(layout, stored, TensorShapeDynamism.STATIC).numpy()
             if name not in self._frozen:
                 array[...] = saved

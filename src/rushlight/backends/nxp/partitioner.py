@@ -23,7 +23,7 @@ from rushlight.backends.tflite.file import operators_outside
 from rushlight.backends.tflite.graph import Operator
 from rushlight.backends.tflite.partitioner import NpuPartitioner
 from rushlight.errors import UnsupportedError
-from rushlight.exir import EdgeProgramManager, to_edge_transform_and_lower, tracing
+from rushlight.exir import EdgeProgramManager, capturing, to_edge_transform_and_lower
 from rushlight.exir.backend import CompileSpec, DelegationSpec
 
 _LACKING = {"SOFTMAX", "LOG_SOFTMAX", "GELU", "ELU", "STRIDED_SLICE"}
@@ -93,7 +93,7 @@ def to_quantized_edge_program(
         tuple(torch.randn(*shape, generator=noise) for shape in shapes)
         for _ in range(_RANDOM_SAMPLES)
     ]
-    methods = tracing.methods_of(model, samples[0])
+    methods = capturing.capture(model, samples[0]).programs
     given = samples if calibration is None else calibration
     quantized, _ = quantization.quantize(methods, partitioner.quantizer(), given)
     return to_edge_transform_and_lower(quantized, partitioner=[partitioner])

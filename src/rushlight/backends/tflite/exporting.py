@@ -11,7 +11,7 @@ from rushlight.backends.tflite.converter import (
 )
 from rushlight.backends.tflite.rules import WHOLE
 from rushlight.errors import UnsupportedError
-from rushlight.exir import edge, tracing
+from rushlight.exir import capturing, edge
 from rushlight.formats.files import FilePath, write_atomically
 
 
@@ -46,7 +46,7 @@ def export(
     progress: Callable[[str], None] = lambda stage: None,
 ) -> TFLiteProgram:
     """As `rushlight.export`, to TFLite. Inputs and results stay float when the rest is int8."""
-    methods = tracing.methods_of(model, args, kwargs, dynamic_shapes, progress)
+    methods = capturing.capture(model, args, kwargs, dynamic_shapes, progress).programs
     if len(methods) != 1:
         raise UnsupportedError(f"A TFLite file takes one method, not {sorted(methods)}.")
     for program in methods.values():

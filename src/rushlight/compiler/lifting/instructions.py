@@ -106,6 +106,17 @@ class Instructions:
                 under_control.update(written)
         return {number for number in under_control if writes[number] > 1}
 
+    @cached_property
+    def results_of_any_rank(self) -> set[int]:
+        """The results to which a move brings a tensor of fewer axes than they declare."""
+
+        def rank(number: int) -> int:
+            return len(getattr(self.plan.values[number].val, "sizes", ()))
+
+        moves = (call for call in self.calls if isinstance(call, schema.MoveCall))
+        targets = {move.move_to for move in moves if rank(move.move_from) < rank(move.move_to)}
+        return targets.intersection(self.plan.outputs)
+
 
 def refuse_missing_operators(file: ProgramFile) -> None:
     missing: dict[str, dict[str, None]] = {}

@@ -35,7 +35,12 @@ from rushlight.compiler.lifting.instructions import (
 from rushlight.compiler.lifting.overflow import keep_exact
 from rushlight.compiler.lifting.results import Results
 from rushlight.compiler.lifting.sizes import LARGEST, Knowledge, Learned, Sizes
-from rushlight.compiler.lifting.variables import IntegerVariable, ScalarVariable, Variable
+from rushlight.compiler.lifting.variables import (
+    AnyRankVariable,
+    IntegerVariable,
+    ScalarVariable,
+    Variable,
+)
 from rushlight.compiler.lifting.xnnpack.delegate import open_delegate
 from rushlight.compiler.operators import OPERATORS
 from rushlight.compiler.operators.conditions import (
@@ -159,7 +164,8 @@ class _Lifter:
         varying = self._knowledge.varying.setdefault(number, set())
         if isinstance(declared, schema.Tensor):
             bounds, dtype = tuple(declared.sizes), element_type(declared)
-            frame.variables[number] = Variable(bounds, dtype, varying, self._sizes, self._add)
+            kind = AnyRankVariable if number in self._code.results_of_any_rank else Variable
+            frame.variables[number] = kind(bounds, dtype, varying, self._sizes, self._add)
         elif isinstance(declared, schema.Int):
             frame.variables[number] = IntegerVariable(self._sizes, self._add)
         else:
@@ -206,7 +212,10 @@ class _Lifter:
             value = self._frame.read(number)
             if isinstance(value, list):
                 return _fixed_port(name, value)
-            return self._boundary.leaving(name, value, sent, to_caller=True)
+            port = self._boundary.leaving(name, value, sent, to_caller=True)
+            if isinstance(variable := self._frame.variables.get(number), AnyRankVariable):
+                return port._replace(rank_slot=self._sizes.assigned(variable.rank.read()).slot)
+            return port
 
         for number in sorted(self._mutated.intersection(plan.inputs)):
             require(number in self._given, "an input that is not a tensor cannot be changed")

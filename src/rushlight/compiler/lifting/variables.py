@@ -1,6 +1,7 @@
 """Values that branches and loops assign more than once, and that therefore live in memory."""
 
 from collections.abc import Callable
+from typing import Any
 
 from rushlight.compiler.dtypes import INT64, DType
 from rushlight.compiler.ir.expression import as_expr
@@ -94,6 +95,20 @@ class Variable:
         if part is not None:
             self._add(Store((private(converted(part, self._dtype)),), (self._elements,), (corner,)))
         self._snapshot = None
+
+
+class AnyRankVariable(Variable):
+    """A result that branches may give fewer axes, as `squeeze` does. It gets 1s in front."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.rank = IntegerVariable(self._sizes, self._add)
+
+    def write(self, value: Tensor) -> None:
+        self.rank.write(value.rank)
+        while value.rank < len(self._bounds):
+            value = unsqueeze(value, 0)
+        super().write(value)
 
 
 class IntegerVariable:

@@ -1,7 +1,6 @@
 """Turning one edge program into one execution plan."""
 
 import operator
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,15 +9,16 @@ import torch
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import UnsupportedError
-from rushlight.exir import graphs, shapes
+from rushlight.exir import graphs, places, shapes
 from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.config import ExecutorchBackendConfig
 from rushlight.exir.emit import boxed, scalars
+from rushlight.exir.emit.alternatives import Alternatives
 from rushlight.exir.emit.control import CONTROL_FLOW
 from rushlight.exir.emit.out_variants import name_in_file, out_overload, out_variant
 from rushlight.exir.emit.plan import PlanBuilder, Slot
@@ -29,32 +29,45 @@ from rushlight.formats.metadata import Assertion, MethodInfo
 
 aten = torch.ops.aten
 
-_FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)\n *(.*)')
-
 
 class MethodEmitter:
     """Emits on construction. What it cannot emit is listed in `problems`, and skipped."""
 
     def __init__(
-        self, name: str, program: ExportedProgram, storage: Storage, config: ExecutorchBackendConfig
+        self,
+        name: str,
+        traces: Sequence[ExportedProgram],
+        storage: Storage,
+        config: ExecutorchBackendConfig,
     ) -> None:
+        """There are several `traces` if no one is right for all the sizes that the method takes."""
         self.problems: list[tuple[str, Node]] = []
         # The node behind each instruction.
         self.sources: list[Node] = []
-        self._program, self._storage, self._config = program, storage, config
+        self._storage, self._config = storage, config
         self._planning = config.planning_for(name)
         self.builder = PlanBuilder(storage)
-        self._sizes = shapes.Sizes(program)
         self._slots: dict[Node, Any] = {}
         self._results: set[Node] = set()
         self._open: list[Node] = []
         self._assertions: list[Assertion] = []
 
-        inputs = [self._input(node) for node in graphs.user_inputs(program)]
-        self._emit_calls(program.graph)
+        program, alternatives = traces[0], Alternatives(self, traces)
+        self._sizes = alternatives.sizes[0]
+        inputs = [
+            self._input(alternatives, *each) for each in enumerate(graphs.user_inputs(program))
+        ]
         outputs: list[Slot] = []
         with self._emitting(program.graph.output_node()):
-            outputs = self._outputs()
+            results = alternatives.emit(inputs)
+            if not self._planning.alloc_graph_output:
+                for result in results:
+                    self.builder.unplan(result)
+            outputs = [
+                *(inputs[n] for n in _mutated_inputs(traces)),
+                *results,
+                *self._trained(program),
+            ]
 
         if trained_names(program):
             # The inference program may need tensors that training never reads.
@@ -65,10 +78,27 @@ class MethodEmitter:
         if config.emit_stacktrace:
             self.plan.chains[0].stacktrace = [_frames(node) for node in self.sources]
         modules = [graphs.module_path(node) for node in self.sources]
-        self.info = MethodInfo(self._sizes.inputs, self._sizes.symbols, modules)
+        self.info = MethodInfo(alternatives.inputs, alternatives.symbols, modules)
         self.info.delegation = delegation_of(program)
         self.info.delegate_results = self.builder.delegate_results or None
         self.info.assertions = self._assertions or None
+
+    def trace(
+        self,
+        program: ExportedProgram,
+        sizes: shapes.Sizes,
+        operands: list[Slot],
+        inputs: list[Slot],
+    ) -> list[Slot]:
+        """Emit one trace, with its write-backs, and give its results."""
+        self._sizes, nodes = sizes, graphs.user_inputs(program)
+        self._slots.update(zip(nodes, operands, strict=True))
+        self._emit_calls(program.graph)
+        return self._outputs(program, dict(zip(nodes, inputs, strict=True)))
+
+    def check(self, condition: Any, message: str) -> None:
+        scalars.emit_assertion(self.builder, condition, message)
+        self._assertions.append(Assertion(len(self.builder.instructions) - 1, message))
 
     def inline(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         self._slots.update(zip(graphs.placeholders(graph), arguments, strict=True))
@@ -133,10 +163,9 @@ class MethodEmitter:
             raise UnsupportedError(f"{node.name}, which is neither a tensor nor a number")
         return self._slots[node]
 
-    def _input(self, node: Node) -> Slot:
+    def _input(self, alternatives: Alternatives, position: int, node: Node) -> Slot:
         with self._emitting(node):
-            example = node.meta.get("val")
-            self._slots[node] = self.allocate(example, self._planning.alloc_graph_input)
+            self._slots[node] = alternatives.input(position, self._planning.alloc_graph_input)
         return self._slots[node]
 
     def allocate(self, example: Any, planned: bool = True) -> Slot:
@@ -166,14 +195,17 @@ class MethodEmitter:
             container, key = self._lookup(node.args)
             return container[key]
         if target is aten._assert_scalar.default:
-            condition, message = self._lookup(node.args)
-            scalars.emit_assertion(self.builder, condition, message)
-            return self._assertions.append(Assertion(len(self.builder.instructions) - 1, message))
+            return self.check(*self._lookup(node.args))
         if boxed.needs_boxing(target, node.args, node.meta.get("val")):
             return boxed.emit_boxed(self.builder, target, self._lookup(node.args), node.meta["val"])
         if scalars.is_scalar_operation(target):
             args = self._lookup(node.args)
-            return scalars.emit_scalar_operation(self.builder, target, args, node.meta["val"])
+            result = scalars.emit_scalar_operation(self.builder, target, args, node.meta["val"])
+            if target in scalars.ROUNDINGS:
+                return scalars.emit_bounds(
+                    self.builder, result, *self._sizes.bounds(node.meta["val"])
+                )
+            return result
         # A result needs memory of its own: write-backs and the next call reuse its source's.
         aliases = self._config.remove_view_copy and node not in self._results
         if target is aten.view_copy.default and aliases:
@@ -236,33 +268,28 @@ class MethodEmitter:
         self.builder.call_delegate(delegate, args, pytree.tree_leaves(result))
         return result
 
-    def _outputs(self) -> list[Slot]:
-        """Write mutations back. Return mutated inputs, results, then any trained parameters."""
-        program, inputs = self._program, graphs.inputs_of(self._program)
-        stored = {spec.target: node for node, spec in inputs.items()}
-        given = {s.arg.name: n for n, s in inputs.items() if s.kind == InputKind.USER_INPUT}
-        specs = program.graph_signature.output_specs
-        targets = [
-            stored[spec.target] if spec.kind in graphs.STATE_MUTATIONS
-            else given[str(spec.target)] if spec.kind == OutputKind.USER_INPUT_MUTATION
-            else None
-            for spec in specs
-        ]  # fmt: skip
+    def _outputs(self, program: ExportedProgram, inputs: dict[Node, Slot]) -> list[Slot]:
+        """Write mutations back, and give the results."""
+        stored = {spec.target: node for node, spec in graphs.inputs_of(program).items()}
+        given = {node.name: slot for node, slot in inputs.items()}
         # Every value is settled before the first write-back can overwrite it.
         values = [self._settled(value) for value in graphs.results(program.graph)]
-        outputs = []
-        for spec, target, value in zip(specs, targets, values, strict=True):
-            if target is not None:
-                destination = self._slot_of(target)
-                blocking = self.builder.literal(False)
-                self.builder.call("aten::copy_", "", [destination, value, blocking, destination])
-                if spec.kind == OutputKind.USER_INPUT_MUTATION:
-                    outputs.append(destination)
+        results = []
+        for spec, value in zip(program.graph_signature.output_specs, values, strict=True):
+            if spec.kind in graphs.STATE_MUTATIONS:
+                destination = self._slot_of(stored[spec.target])
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                destination = given[str(spec.target)]
             else:
-                outputs.append(value)
-                if not self._planning.alloc_graph_output:
-                    self.builder.unplan(value)
-        return outputs + [self._slot_of(stored[name]) for name in trained_names(program)]
+                results.append(value)
+                continue
+            blocking = self.builder.literal(False)
+            self.builder.call("aten::copy_", "", [destination, value, blocking, destination])
+        return results
+
+    def _trained(self, program: ExportedProgram) -> list[Slot]:
+        stored = {spec.target: node for node, spec in graphs.inputs_of(program).items()}
+        return [self._slot_of(stored[name]) for name in trained_names(program)]
 
     def _settled(self, result: Any) -> Slot:
         """A result's slot. Inputs and stored tensors are copied: they are not ours to hand out."""
@@ -276,6 +303,18 @@ class MethodEmitter:
         return copy
 
 
+def _mutated_inputs(traces: Sequence[ExportedProgram]) -> list[int]:
+    """Their positions. A method returns these ahead of its results."""
+    return sorted(
+        {
+            position
+            for program in traces
+            for position, node in enumerate(graphs.user_inputs(program))
+            if node.name in program.graph_signature.user_inputs_to_mutate.values()
+        }
+    )
+
+
 def _frames(node: Node) -> schema.FrameList:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = places.FRAME.findall(node.meta.get("stack_trace") or "")
     return schema.FrameList([schema.Frame(file, int(line), *rest) for file, line, *rest in frames])

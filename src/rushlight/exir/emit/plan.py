@@ -32,6 +32,7 @@ class PlanBuilder:
         self._blocks: dict[int, Block] = {}
         self._views: dict[int, Block] = {}
         self._stored: dict[Stored, Slot] = {}
+        self._moved: list[int] = []
 
     def add(self, value: Any) -> Slot:
         self.values.append(schema.EValue(value))
@@ -148,9 +149,13 @@ class PlanBuilder:
         if isinstance(self.values[variable.index].val, schema.Tensor):
             self.call("aten::clone", "out", [value, self.literal(None), variable, variable])
         else:
-            self.instructions.append(
-                schema.Instruction(schema.MoveCall(value.index, variable.index))
-            )
+            self.move(variable, value)
+
+    def move(self, variable: Slot, value: Slot) -> None:
+        """Make the variable stand for the value. A tensor is not copied, so it lives on."""
+        self.instructions.append(schema.Instruction(schema.MoveCall(value.index, variable.index)))
+        if isinstance(self.values[value.index].val, schema.Tensor):
+            self._moved.append(value.index)
 
     def duplicate(self, variable: Slot) -> Slot:
         """A copy of a number or of a planned tensor, which later assignments leave alone."""
@@ -215,7 +220,7 @@ class PlanBuilder:
         trees: schema.ContainerMetadata,
         alignment: int = 16,
     ) -> schema.ExecutionPlan:
-        self._keep_alive([slot.index for slot in outputs])
+        self._keep_alive([*self._moved, *(slot.index for slot in outputs)])
         return schema.ExecutionPlan(
             name=name,
             container_meta_type=trees,

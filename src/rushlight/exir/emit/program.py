@@ -17,6 +17,7 @@ from rushlight.exir.emit.plan import PlanBuilder
 from rushlight.exir.emit.storage import Storage, trained_names
 from rushlight.exir.emit.trees import dump_tree
 from rushlight.exir.methods import Programs, by_method
+from rushlight.exir.ranges.coverage import first_traces, traces_of
 from rushlight.formats import schema
 from rushlight.formats.metadata import Metadata
 
@@ -54,14 +55,15 @@ class Emission:
             raise ExportError("A program needs at least one method.")
         if both := sorted(methods.keys() & constant_methods.keys()):
             raise ExportError(f"{both} name both a method and a constant method.")
-        planning = [config.planning_for(name) for name in methods]
+        planning = [config.planning_for(name) for name in first_traces(methods)]
         self.storage = storage = Storage(
             methods,
             alignment=max((options.alignment for options in planning), default=1),
             share_by_name=any(options.share_mutable_buffers for options in planning),
         )
         emitters = {
-            name: MethodEmitter(name, methods[name], storage, config) for name in sorted(methods)
+            name: MethodEmitter(name, list(traces_of(name, methods).values()), storage, config)
+            for name in sorted(first_traces(methods))
         }
         self.problems = [problem for emitter in emitters.values() for problem in emitter.problems]
         plans = [emitter.plan for emitter in emitters.values()]

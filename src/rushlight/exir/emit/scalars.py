@@ -53,6 +53,9 @@ _COMPOSED: dict[Any, Callable[..., Slot]] = {
 }
 
 
+ROUNDINGS = math.floor, math.ceil, math.trunc, round, torch.sym_int
+
+
 def is_scalar_operation(target: Any) -> bool:
     return target in _QUERIES or target in _PRIMS or target in _COMPOSED
 
@@ -60,6 +63,10 @@ def is_scalar_operation(target: Any) -> bool:
 def emit_scalar_operation(plan: PlanBuilder, target: Any, args: Any, example: Any) -> Slot:
     if target in (operator.and_, operator.or_) and not isinstance(example, bool | torch.SymBool):
         raise UnsupportedError("a bitwise operation on dynamic integers")
+    if target is round and args[1:]:
+        if args[1] is not None:
+            raise UnsupportedError("a dynamic number rounded to a count of digits")
+        args = args[:1]
     if target in _QUERIES:
         result = _call(plan, *_QUERIES[target], *args)
     elif target in _PRIMS:
@@ -72,6 +79,13 @@ def emit_scalar_operation(plan: PlanBuilder, target: Any, args: Any, example: An
     elif isinstance(example, float | torch.SymFloat):
         plan.values[result.index] = schema.EValue(schema.Double(0.0))
     return result
+
+
+def emit_bounds(plan: PlanBuilder, number: Slot, least: int | None, greatest: int | None) -> Slot:
+    """The same number, clamped to its range. A compiler cannot bound one that came from a float."""
+    if least is not None:
+        number = _prim(plan, "sym_max", number, least)
+    return number if greatest is None else _prim(plan, "sym_min", number, greatest)
 
 
 def emit_assertion(plan: PlanBuilder, condition: Any, message: str) -> None:
