@@ -44,7 +44,7 @@ class Choices(NamedTuple):
         self.workspace.prepare(self.models or models, engines, self.export)
         return self.models or models
 
-    def in_each_precision(self) -> list["Choices"]:
+    def in_each_precision(self) -> list[Choices]:
         workspaces = (replace(self.workspace, precision=each) for each in self.precisions)
         return [self._replace(workspace=each) for each in workspaces]
 

@@ -50,7 +50,7 @@ def _from_environment() -> Limits:
     try:
         pairs = (setting.split("=") for setting in text.split(",") if setting.strip())
         return Limits()._replace(**{name.strip(): float(n) for name, n in pairs})  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(
             f"{_VARIABLE} must be like memory=2e9,loop_trips=1000, with names among "
             f"{', '.join(Limits._fields)}, but is {text!r}"

@@ -18,7 +18,7 @@ def masked_attentions(q, k, v, given):
     return (
         attend(q, k, v, is_causal=True),
         attend(q.repeat(1, 2, 1, 1), k, v, is_causal=True, enable_gqa=True, scale=0.2),
-        attend(q[0], k[0], v[0], is_causal=True),  # PyTorch has no fused kernel for this rank
+        attend(q[0], k[0], v[0], is_causal=True, scale=0.3),
         attend(q, k, v, visible),
         attend(q, k, v, given),
         attend(q, k, v, torch.where(given, 0.5, -math.inf)),

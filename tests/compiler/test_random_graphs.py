@@ -175,7 +175,7 @@ class Graph(torch.nn.Module):
             try:
                 operation = rng.choice(steps)(rng, x[0], fixed)
                 results = [operation(each) for each in x]
-            except (RuntimeError, ValueError, IndexError):
+            except RuntimeError, ValueError, IndexError:
                 continue  # the operation does not suit this shape
             if all(self._is_usable(each, results) for each in results):
                 self.operations.append((source, operation))

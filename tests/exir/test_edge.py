@@ -180,7 +180,7 @@ def test_a_failing_pass_is_named():
     def broken(graph_module):
         raise KeyError("oops")
 
-    with pytest.raises(ExportError, match="pass broken failed: KeyError"):
+    with pytest.raises(ExportError, match=r"pass broken failed, at test_edge\.py.*: KeyError"):
         to_edge(exported(torch.sin, X)).transform([broken])
 
 

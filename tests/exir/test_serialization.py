@@ -198,7 +198,7 @@ x = torch.ones(1, 4096)
 rushlight.export(torch.nn.Linear(4096, 1), (x,))
 model = torch.nn.Sequential(*[torch.nn.Linear(4096, 4096) for _ in range(int(sys.argv[2]))])
 before = peak()
-program = rushlight.export(model, (x,))
+program = rushlight.export(model, (x,), verify=sys.argv[3] == 'True')
 program.save(sys.argv[1])
 program.save(sys.argv[1], external_weights=True)
 print((peak() - before) / sum(p.nbytes for p in model.parameters()))
@@ -207,6 +207,10 @@ print((peak() - before) / sum(p.nbytes for p in model.parameters()))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory as Linux reports it")
 @pytest.mark.parametrize("layers", [2, pytest.param(48, marks=pytest.mark.slow)])
-def test_exporting_and_saving_never_copy_the_weights(layers, tmp_path):
-    command = [sys.executable, "-c", MEASURE, str(tmp_path / "m.pte"), str(layers)]
-    assert float(subprocess.run(command, capture_output=True, check=True).stdout) < 0.25
+@pytest.mark.parametrize(("verify", "copies"), [(False, 0), (True, 1)])
+def test_only_the_check_copies_the_weights(layers, verify, copies, tmp_path):
+    arguments = str(tmp_path / "m.pte"), str(layers), str(verify)
+    measured = subprocess.run(
+        [sys.executable, "-c", MEASURE, *arguments], capture_output=True, check=True
+    )
+    assert float(measured.stdout) < copies + (0.75 if verify else 0.25)

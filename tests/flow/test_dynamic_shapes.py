@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import rushlight
-from rushlight.errors import InputError, UnsupportedError
+from rushlight.errors import ExportWarning, InputError, UnsupportedError
 from rushlight.formats import schema
 
 X = torch.arange(8.0)
@@ -117,8 +117,9 @@ def test_a_failed_check_gives_its_message_and_layer():
 
 def test_a_size_that_the_trace_is_wrong_for_says_so():
     function = lambda x: x + 1 if x.shape[0] % 3 == 0 else x - 1  # noqa: E731
-    model = load(exported(function, torch.ones(6), dynamic=({0: Dim.DYNAMIC(max=12)},)))
-    with pytest.raises(rushlight.Error, match=r"exported for sizes where .*shape\[0\], 3"):
+    with pytest.warns(ExportWarning, match=r"is 2, 4, 5, 7, 8, 10 or 11, because of .*% 3 == 0"):
+        model = load(exported(function, torch.ones(6), dynamic=({0: Dim.DYNAMIC(max=12)},)))
+    with pytest.raises(rushlight.Error, match=r"where args_0.shape\[0\] is 3 to 12 in steps of 3"):
         model(torch.ones(7))
 
 

@@ -181,7 +181,7 @@ def test_scalar_types_match_executorchs():
             assert scalar_type(dtype) is member
         try:
             theirs = get_scalar_type(member)
-        except (KeyError, RuntimeError):
+        except KeyError, RuntimeError:
             continue
         assert dtype.itemsize == theirs.itemsize
         assert str(theirs) == f"torch.{dtype.name}" or scalar_type(dtype) is not member

@@ -10,7 +10,7 @@ from rushlight.backends.tflite import NpuQuantizer, counting, host
 from rushlight.backends.tflite.converter import EdgeProgramToIRConverter
 from rushlight.backends.tflite.file import operator_names, read_model
 from rushlight.backends.tflite.partitioner import NpuPartitioner
-from rushlight.exir import graphs, to_edge_transform_and_lower, capturing
+from rushlight.exir import capturing, graphs, to_edge_transform_and_lower
 from rushlight.exir.backend import (
     BackendDetails,
     DelegationSpec,

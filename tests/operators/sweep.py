@@ -29,9 +29,9 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-import rushlight
 from rushlight.errors import UnsupportedError
-from rushlight.exir.runnable import to_runnable
+from rushlight.exir.runnable import emitted, lowered
+from rushlight.runtime.model import load_uncached
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from operators.agreement import assert_agree, is_deterministic
@@ -162,19 +162,19 @@ def attempt(cases):
     cases = [case for case in cases if case.key in expected]
     if not cases:
         return verdicts, []
-    batch, failure, buffer = Batch(cases, reject), REJECTED, None
+    batch, failure, model = Batch(cases, reject), REJECTED, None
     try:
         program = torch.export.export(batch, (_inputs(cases),))
         failure = CRASHED
-        # `rushlight.export` without its refusal of layers in training mode.
-        buffer = to_runnable(program).buffer
-        results = rushlight.load(buffer, threads=1)(_inputs(cases))
+        # `rushlight.export` without its refusal of layers in training mode. It too loads the file.
+        model = load_uncached(emitted(lowered(program)).buffer, threads=1)
+        results = model(_inputs(cases))
     except Exception as error:
         left = [case.key for case in cases if case.key not in verdicts]
         if len(cases) > 1:
             named = {cases[int(n)].key for n in re.findall(r"samples\.(\d+)", str(error))}
             return verdicts, _divided(left, named)
-        if failure == CRASHED and buffer is None and isinstance(error, UnsupportedError):
+        if failure == CRASHED and model is None and isinstance(error, UnsupportedError):
             failure = REFUSED
         elif failure == CRASHED and not _runs_in_pytorch(program, cases):
             failure = REJECTED
@@ -298,6 +298,9 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_num_threads(1)
+    # Each of these would format the stack, for every operator or for every sample.
+    torch.fx.config.do_not_emit_stack_traces = True
+    torch.cuda.manual_seed_all = lambda seed: None
     known = read_journal(options.journal)
     done = {key for key, (verdict, _) in known.items() if verdict not in options.retry}
     cases = (case for case in chosen_cases(options) if case.key not in done)

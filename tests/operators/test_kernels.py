@@ -181,7 +181,7 @@ def test_random_numbers_are_fresh_and_well_distributed():
     program = to_edge(torch.export.export(Function(each), (x,))).to_executorch()
     model = rushlight.load(program.buffer)
     first, second = ([torch.as_tensor(result) for result in model(x)] for _ in range(2))
-    assert not any(map(torch.equal, first, second))
+    assert not any(map(torch.equal, first, second, strict=True))
     u, v, normal, order, integers, chosen, dropped, kept = first
     # Each limit is over six standard deviations wide.
     steps = torch.linspace(0, 1, len(x))

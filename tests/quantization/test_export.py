@@ -265,7 +265,7 @@ def test_samples_may_be_tuples_dicts_or_arrays_of_any_allowed_shape(tmp_path):
     assert export({"shift": shift, "x": x.double().numpy()}).buffer == program.buffer
     program.save(tmp_path / "pair.pte", external_weights=True)
     assert decibels(rushlight.load(tmp_path / "pair.pte")(x, shift), model(x, shift)) > 35
-    with pytest.raises(InputError, match=r"sample 2 has the wrong shape.*<= 6"):
+    with pytest.raises(InputError, match=r"sample 2 has the wrong shape.*maximum is 6"):
         export((x, shift), (torch.randn(7, 8), shift))
 
 

@@ -50,7 +50,7 @@ def run_tflite(program, x):
 
 def assert_each_above(runs, expected, names, least=30):
     for results in runs:
-        ratios = dict(zip(names, map(decibels, results, expected), strict=True))
+        ratios = dict(zip(names, map(decibels, results, expected, strict=True), strict=True))
         assert not {name: ratio for name, ratio in ratios.items() if not ratio > least}
 
 

@@ -1,9 +1,8 @@
 """The order of a tensor's axes in memory, for backends that keep pictures channels-last."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
-Order: TypeAlias = tuple[int, ...]
+type Order = tuple[int, ...]
 """Axes, outermost in memory first."""
 
 CHANNELS_LAST = (0, 2, 3, 1)

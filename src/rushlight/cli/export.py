@@ -121,7 +121,7 @@ def _own_warnings() -> Iterator[list[str]]:
 
     def collect(message: Any, category: type[Warning], *rest: Any) -> None:
         if category is ExportWarning:
-            concerns.append(str(message))
+            concerns.extend({str(message)}.difference(concerns))
         else:
             show(message, category, *rest)
 

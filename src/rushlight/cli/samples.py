@@ -58,7 +58,7 @@ class Samples:
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for group in self._groups:
             arguments = read_arguments(self._ports, group, self._properties)
-            columns = list(map(_split, arguments, self._examples, self._most_rows))
+            columns = list(map(_split, arguments, self._examples, self._most_rows, strict=True))
             counts = {len(c) for c, port in zip(columns, self._ports, strict=True) if port.dtype}
             if len(counts) > 1:
                 raise InputError(

@@ -1,5 +1,7 @@
 """What `export` and `compare` share: loading a PyTorch model, and keeping its libraries quiet."""
 
+from __future__ import annotations
+
 import io
 import logging
 import traceback
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from rushlight.sources import Source
 
 
-def loaded_source(name: str) -> "Source":
+def loaded_source(name: str) -> Source:
     from rushlight.sources import load_source
 
     return load_source(name)

@@ -4,6 +4,8 @@
 cache needs only `artifact`, `support` and `target`.
 """
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from rushlight.formats.pte import ProgramFile
 
 
-def check_program(file: "ProgramFile") -> list["Callback"]:
+def check_program(file: ProgramFile) -> list[Callback]:
     """Raise what a load would, and give the delegates and custom operators that it would need."""
     from rushlight.compiler.pipeline import emit_program
     from rushlight.compiler.target import host_target

@@ -33,7 +33,7 @@ def recording_messages() -> Iterator[dict[str, str]]:
         package = caller.f_globals.get("__name__", "").partition(".")[0]
         if isinstance(cond, torch.SymBool) and package != "torch":
             line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
-            with cond.node.shape_env.suppress_guards():
+            with cond.node.shape_env.suppress_guards():  # type: ignore[union-attr]
                 text = str(message()) if callable(message) else line and f"{line} fails"
             checks.append((cond, text))
         check(error_type, cond, message)  # type: ignore[arg-type]
@@ -44,6 +44,11 @@ def recording_messages() -> Iterator[dict[str, str]]:
     for condition, text in checks:
         for relation in (condition.node._expr, condition.node.expr):
             messages.setdefault(_key(relation), text)
+
+
+def add_message(program: ExportedProgram, condition: torch.SymBool, text: str) -> None:
+    known = program.graph_module.meta.get(MESSAGES, {})
+    program.graph_module.meta[MESSAGES] = known | {_key(condition.node._expr): text}
 
 
 def restore_messages(program: ExportedProgram, messages: dict[str, str]) -> None:
@@ -65,7 +70,7 @@ def restore_messages(program: ExportedProgram, messages: dict[str, str]) -> None
 
 
 def _described(condition: Any, names: dict[sympy.Symbol, str], node: Node) -> str:
-    relation = condition.node._expr if isinstance(condition, torch.SymBool) else sympy.true
+    relation: Any = condition.node._expr if isinstance(condition, torch.SymBool) else sympy.true
     line = places.line_of_node(node)
     if not relation.free_symbols:
         return f"a size is not as {line} needs it"

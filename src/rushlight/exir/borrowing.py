@@ -77,7 +77,7 @@ class Loans:
         self._checksums: list[tuple[str, BytesLike, int]] = []
         self._addresses: list[tuple[str, torch.Tensor, int]] = []
 
-    def add(self, name: str, data: "BytesLike | Cord", owner: torch.Tensor | None = None) -> None:
+    def add(self, name: str, data: BytesLike | Cord, owner: torch.Tensor | None = None) -> None:
         for buffer in Cord(data).buffers():
             if not isinstance(buffer, bytes):
                 self._checksums.append((name, buffer, zlib.crc32(buffer)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from torch._ops import OperatorBase, OpOverload
 from torch.fx import GraphModule, Node
@@ -11,7 +11,6 @@ from rushlight.errors import ExportError, UnsupportedError
 from rushlight.formats.checks import list_of, require_type
 
 Pass = Callable[[GraphModule], Any]
-_Config = TypeVar("_Config")
 
 DEFAULT_EXTERNAL_TAG = "_default_external_constant"
 
@@ -99,7 +98,7 @@ class ExecutorchBackendConfig:
         return planning
 
 
-def config_or_default(config: _Config | None, kind: type[_Config], name: str) -> _Config:
+def config_or_default[Config](config: Config | None, kind: type[Config], name: str) -> Config:
     require_type(config, kind | None, name, f"an {kind.__name__}")
     return config or kind()
 

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._export.verifier import Verifier
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch.export import ExportedProgram
@@ -38,10 +40,22 @@ def corrected_shapes(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
     try:
         refining = mock.patch.object(ShapeEnv, "_refine_ranges", _refine_from_true_minima)
         scans = recurrent.traced_as_scans(but=preserved)
-        with refining, remembering_size_arithmetic(), scans, traceable_layers():
+        with (
+            refining,
+            _allowing_functions_of_sizes(),
+            remembering_size_arithmetic(),
+            scans,
+            traceable_layers(),
+        ):
             yield
     finally:
         rules[operator] = rule
+
+
+def _allowing_functions_of_sizes() -> AbstractContextManager[Any]:
+    """PyTorch traces the logarithm of a size, and then its own verifier refuses the program."""
+    allowed = Verifier.allowed_op_types  # The emitter names any function that it does not know.
+    return mock.patch.object(Verifier, "allowed_op_types", lambda v: (*allowed(v), FunctionType))
 
 
 def _refine_from_true_minima(shapes: ShapeEnv, relation: Any) -> None:
@@ -68,7 +82,9 @@ def retracing(program: ExportedProgram) -> Iterator[None]:
         keep_copies = mock.patch(
             "torch.export.exported_program._remove_unnecessary_copy_op_pass", lambda *given: given
         )
-        with keep_copies, warnings.catch_warnings():
+        # The file checks its inputs itself, and tracing PyTorch's checks is slow.
+        no_guards = mock.patch("torch.export._unlift._ok_to_generate_guards_fn", lambda: False)
+        with keep_copies, no_guards, warnings.catch_warnings():
             # PyTorch warns about its own use of a deprecated class, which users cannot act on.
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
             yield

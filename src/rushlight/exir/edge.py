@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.errors import UnsupportedError
-from rushlight.exir import assertions, bodies, graphs, shapes, tracing
+from rushlight.exir import assertions, bodies, graphs, shapes, squeezing, tracing
 from rushlight.exir.config import EdgeCompileConfig
 from rushlight.exir.graphs import arguments_of, insert_call, retarget, value_of
 
@@ -47,14 +47,24 @@ def to_edge_program(
     program: ExportedProgram, preserved: Collection[OpOverload] = ()
 ) -> ExportedProgram:
     """A new program in the edge dialect. `program` is left as it was."""
-    if bodies.tensor_attributes(program):  # PyTorch cannot decompose a body that holds a tensor.
+    _refuse_undecomposed_results(program)
+    if bodies.tensor_attributes(program) or squeezing.doubtful_squeezes(program):
         program = graphs.copy_program(program)
-        bodies.lift_tensor_attributes(program)
+        bodies.lift_tensor_attributes(program)  # PyTorch cannot decompose a body that holds one.
+        squeezing.check_squeezes(program)
         graphs.finish_editing(program)
     edge = tracing.decompose(program, preserved)
     assertions.restore_messages(edge, program.graph_module.meta.get(assertions.MESSAGES, {}))
     normalise(edge)
     return edge
+
+
+def _refuse_undecomposed_results(program: ExportedProgram) -> None:
+    """The rule for the fused attention kernel gives its first result alone."""
+    kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
+    parts = (part for node in _calls(program, kernel) for part in node.users if part.users)
+    problems = ((f"the log-sum-exp of {kernel}", part) for part in parts if part.args[1] == 1)
+    graphs.refuse_nodes("A .pte cannot express:", problems)
 
 
 def normalise(program: ExportedProgram) -> None:

@@ -44,12 +44,12 @@ class EdgeProgramManager(Methods):
 
     def transform(
         self, passes: Passes | dict[str, Passes], compile_config: EdgeCompileConfig | None = None
-    ) -> "EdgeProgramManager":
+    ) -> EdgeProgramManager:
         chosen = _for_each_method(passes, self._programs)
         changed = {name: run_passes(self._programs[name], steps) for name, steps in chosen.items()}
         return self._with(changed, compile_config)
 
-    def to_backend(self, partitioner: Partitioner | dict[str, Partitioner]) -> "EdgeProgramManager":
+    def to_backend(self, partitioner: Partitioner | dict[str, Partitioner]) -> EdgeProgramManager:
         chosen = _for_each_method(partitioner, self._programs)
         return self._with(lower_partitions(self._programs, chosen))
 
@@ -63,7 +63,7 @@ class EdgeProgramManager(Methods):
 
     def _with(
         self, changed: dict[str, ExportedProgram], config: EdgeCompileConfig | None = None
-    ) -> "EdgeProgramManager":
+    ) -> EdgeProgramManager:
         programs = self._programs | changed
         return EdgeProgramManager(programs, self._constant_methods, config or self.compile_config)
 

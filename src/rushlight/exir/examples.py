@@ -39,17 +39,17 @@ class Example:
     tree: pytree.TreeSpec
 
     @classmethod
-    def of_call(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Example":
+    def of_call(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Example:
         return cls(*pytree.tree_flatten((args, kwargs)))
 
     @classmethod
-    def of_program(cls, program: ExportedProgram) -> "Example":
+    def of_program(cls, program: ExportedProgram) -> Example:
         """What the program was traced with, or else inputs of the same sizes."""
         traced = [node.meta.get("val") for node in graphs.user_inputs(program)]
         given = pytree.tree_leaves(program.example_inputs)
         if len(given) != len(traced):
             given = traced
-        return cls(list(map(_stand_in, traced, given)), program.call_spec.in_spec)
+        return cls(list(map(_stand_in, traced, given, strict=True)), program.call_spec.in_spec)
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self.tree.unflatten(self.copies())
@@ -58,7 +58,7 @@ class Example:
         """The inputs, for a call that may change them."""
         return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), self.leaves)
 
-    def resized(self, sizes: AxisSizes, part: int = 0) -> "Example":
+    def resized(self, sizes: AxisSizes, part: int = 0) -> Example:
         """Cut short or repeated along each axis, so that the values stay typical.
 
         Each `part` starts where the one before it ends.
@@ -71,7 +71,7 @@ class Example:
                 leaves[axis.input] = _resized(leaves[axis.input], axis.dim, size, part)
         return Example(leaves, self.tree)
 
-    def varied(self, seed: int) -> "Example":
+    def varied(self, seed: int) -> Example:
         """Other floats of the same signs. Zeros and infinities stay, as they may be a mask."""
         generator = torch.Generator().manual_seed(seed)
 
@@ -83,7 +83,7 @@ class Example:
 
         return Example(pytree.tree_map_only(torch.Tensor, vary, self.leaves), self.tree)
 
-    def attempts_at(self, sizes: AxisSizes, part: int = 0) -> Iterator["Example"]:
+    def attempts_at(self, sizes: AxisSizes, part: int = 0) -> Iterator[Example]:
         """Inputs of those sizes. Integers may be lengths or indices, which must shrink as well."""
         resized = self.resized(sizes, part)
         yield resized

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -62,24 +62,29 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def input_names(program: ExportedProgram) -> list[str]:
     """A name for each flat input: the parameter's, followed by the path into a container."""
-    nodes, tree = user_inputs(program), program.call_spec.in_spec
-    args, kwargs = pytree.tree_unflatten(nodes, tree)
     signature = program.module_call_graph[0].signature
-    parameters = signature.forward_arg_names if signature else None
-    if not parameters:
-        return [node.name for node in nodes]
-    return [
-        name + pytree.keystr(path)
-        for name, value in [*zip(parameters, args, strict=False), *kwargs.items()]
-        for path, _ in pytree.tree_leaves_with_path(value)
-    ]
+    if not signature or not signature.forward_arg_names:
+        return [node.name for node in user_inputs(program)]
+    positional, keywords = program.call_spec.in_spec.children()
+    names = [*signature.forward_arg_names[: positional.num_children], *keywords.context]
+    arguments = zip(names, [*positional.children(), *keywords.children()], strict=True)
+    return [name + path for name, tree in arguments for path in leaf_paths(tree)]
 
 
-def result_paths(program: ExportedProgram) -> list[str]:
-    """For each flat result, the way to it through the containers that the model returns."""
-    tree = program.call_spec.out_spec
-    results = tree.unflatten(range(tree.num_leaves))
-    return [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(results)]
+def leaf_paths(tree: pytree.TreeSpec) -> list[str]:
+    """Such as `['boxes'][0]`. PyTorch's own would build each container, which some refuse."""
+    if tree.is_leaf():
+        return [""]
+    if fields := getattr(tree.context, "_fields", None):
+        steps = [f".{name}" for name in fields]
+    elif issubclass(tree.type, Mapping) and len(tree.context or ()) == tree.num_children:
+        steps = [f"[{key!r}]" for key in tree.context]
+    elif dataclasses.is_dataclass(tree.type) and isinstance(tree.context, list):
+        steps = [f".{name}" for name in tree.context[0]]
+    else:
+        steps = [f"[{position}]" for position in range(tree.num_children)]
+    pairs = zip(steps, tree.children(), strict=True)
+    return [step + path for step, child in pairs for path in leaf_paths(child)]
 
 
 def stored_tensors(program: ExportedProgram) -> dict[Node, tuple[str, torch.Tensor]]:

@@ -10,6 +10,7 @@ from torch.fx import Interpreter, Node
 
 from rushlight.exir import graphs
 from rushlight.exir.examples import Example
+from rushlight.exir.unchecked_kernels import CheckingBounds
 
 aten = torch.ops.aten
 
@@ -33,7 +34,7 @@ class GraphRun(Interpreter):
     def __call__(self, example: Example) -> list[Any]:
         """The results, flat, and then the inputs as the call leaves them."""
         inputs, results = example.copies(), []
-        with torch.no_grad():
+        with torch.no_grad(), CheckingBounds():
             values = self.run(*self._stored.values(), *inputs, enable_io_processing=False)
         for spec, value in zip(self._specs, values, strict=True):
             if spec.kind in graphs.STATE_MUTATIONS:
@@ -68,7 +69,7 @@ class NoisyRun(GraphRun):
             return value
         if node.target is aten.empty.memory_format:
             return value.fill_(torch.nan)
-        if node.op == "placeholder" or _only_moves(node.target):
+        if _only_moves(node.target):
             return value
         size = max(abs(self._noise), torch.finfo(value.dtype).eps)
         errors = self._uniform(value) * (size if self._noise > 0 else -size)

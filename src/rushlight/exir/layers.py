@@ -8,12 +8,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, _refs
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.modules import transformer
 
 from rushlight.exir.decompositions.pooling import max_pool1d
-from rushlight.exir.decompositions.short_time import istft, stft
+from rushlight.exir.decompositions.short_time import WINDOWS, istft, stft
 from rushlight.exir.detection import traceable_detection
 from rushlight.exir.packing import traceable_packing
 from rushlight.exir.redirection import redirected, traced_as
@@ -22,12 +22,17 @@ from rushlight.exir.shortcuts import without_shortcuts
 aten = torch.ops.aten
 functional: Any = torch.nn.functional
 
-_ISTFT = torch.istft
+_ANY_LENGTH: dict[str, Callable[..., Tensor]] = {
+    "istft": istft,
+    "linspace": _refs.linspace,
+    "logspace": _refs.logspace,
+    **WINDOWS,
+}
 
 
 @contextmanager
 def traceable_layers() -> Iterator[None]:
-    changes = (
+    changes: tuple[Any, ...] = (
         traceable_packing(),
         traceable_detection(),
         without_shortcuts(),
@@ -36,7 +41,7 @@ def traceable_layers() -> Iterator[None]:
         redirected(functional._verify_spatial_size, partial(_check_statistics, over_batch=False)),
         traced_as({aten.stft.default: stft, aten.istft.default: istft}),
         traced_as({aten.max_pool1d.default: max_pool1d}),
-        mock.patch.object(torch, "istft", _istft_to_any_length),
+        *(mock.patch.object(torch, name, _of_any_length(name)) for name in _ANY_LENGTH),
         mock.patch.object(torch, "max_pool1d", _or_whole(torch.max_pool1d, torch.amax)),
         mock.patch.object(functional, "avg_pool1d", _or_whole(functional.avg_pool1d, torch.mean)),
     )
@@ -51,10 +56,15 @@ def _said_to_be_causal(mask: Any, is_causal: bool | None = None, size: Any = Non
     return is_causal is True
 
 
-def _istft_to_any_length(*args: Any, **kwargs: Any) -> Tensor:
-    """The operator's `length` is a plain integer, which would fix a dynamic size."""
-    varies = any(isinstance(each, torch.SymInt) for each in (*args, *kwargs.values()))
-    return istft(*args, **kwargs) if varies else _ISTFT(*args, **kwargs)
+def _of_any_length(name: str) -> Callable[..., Tensor]:
+    """The operator's length is a plain integer, which would fix a dynamic size."""
+    operator, general = getattr(torch, name), _ANY_LENGTH[name]
+
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        varies = any(isinstance(each, torch.SymInt) for each in (*args, *kwargs.values()))
+        return (general if varies else operator)(*args, **kwargs)
+
+    return function
 
 
 def _check_statistics(shape: Sequence[Any], over_batch: bool) -> None:

@@ -34,7 +34,7 @@ class NodeMetadata:
     def __contains__(self, key: str) -> bool:
         return key in self.data
 
-    def copy(self) -> "NodeMetadata":
+    def copy(self) -> NodeMetadata:
         return NodeMetadata(dict(self.data))
 
 

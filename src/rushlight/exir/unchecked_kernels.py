@@ -18,7 +18,7 @@ class CheckingBounds(TorchFunctionMode):
             padded, lengths, batch_first = args
             if (lengths > padded.shape[int(batch_first)]).any():
                 raise IndexError("a length is greater than the padded length")
-        elif isinstance(func, torch._ops.OpOverloadPacket) and str(func) in _POOLS:
+        elif str(getattr(func, "overloadpacket", func)) in _POOLS:
             pictures, numbers = args[0], args[1][:, 0]
             if not ((numbers > -1) & (numbers < len(pictures))).all():
                 raise IndexError("a region names no picture")

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import Any
 
 from rushlight.errors import InputError
-
-_Member = TypeVar("_Member", bound=IntEnum)
 
 
 def wrong_type(value: object, name: str, wanted: str) -> InputError:
@@ -31,7 +29,7 @@ def list_of(values: Any, kind: Any, name: str, wanted: str) -> list[Any]:
     return items
 
 
-def member_of(kind: type[_Member], value: Any, name: str) -> _Member:
+def member_of[Member: IntEnum](kind: type[Member], value: Any, name: str) -> Member:
     try:
         return kind(value)
     except ValueError:

@@ -3,16 +3,12 @@
 import math
 import struct
 from collections.abc import Iterable
-from typing import TypeVar
 
 from rushlight.errors import FormatError, InputError
 from rushlight.formats.cord import BytesLike, Cord
 from rushlight.formats.lookalikes import lookalike
 from rushlight.formats.named_data import DataPayload, data_of
 from rushlight.formats.schema import DataSegment
-
-K = TypeVar("K")
-T = TypeVar("T")
 
 PROGRAM_IDENTIFIER = b"ET12"
 DATA_IDENTIFIER = b"FT01"
@@ -66,13 +62,13 @@ def read_header(data: memoryview, name: str, layout: struct.Struct) -> tuple[int
     return layout.unpack_from(data, HEADER_START)
 
 
-def item_at(items: list[T], index: int, name: str, what: str) -> T:
+def item_at[T](items: list[T], index: int, name: str, what: str) -> T:
     if not 0 <= index < len(items):
         raise FormatError(f"{name} is damaged: {what} is number {index}, of {len(items)}")
     return items[index]
 
 
-def by_key(pairs: Iterable[tuple[K, T]], name: str) -> dict[K, T]:
+def by_key[K, T](pairs: Iterable[tuple[K, T]], name: str) -> dict[K, T]:
     found: dict[K, T] = {}
     for key, value in pairs:
         if key in found:

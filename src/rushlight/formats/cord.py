@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 from rushlight.errors import InputError
 from rushlight.formats.checks import wrong_type
 
-BytesLike = Any  # anything with the buffer protocol, which has no type before Python 3.12
+BytesLike = Any  # anything with the buffer protocol
 
 
 class NotBytesError(InputError, TypeError):
@@ -43,7 +43,7 @@ def _owned(value: Any) -> Any:
 class Cord(Borrower):
     """A sequence of borrowed buffers. They must not change until it has been written."""
 
-    def __init__(self, data: "BytesLike | Cord | None" = None) -> None:
+    def __init__(self, data: BytesLike | Cord | None = None) -> None:
         self._buffers: list[bytes | memoryview] = []
         self._size = 0
         if data is not None:
@@ -55,7 +55,7 @@ class Cord(Borrower):
     def __bytes__(self) -> bytes:
         return b"".join(self._buffers)
 
-    def append(self, data: "BytesLike | Cord") -> None:
+    def append(self, data: BytesLike | Cord) -> None:
         buffers = data._buffers if isinstance(data, Cord) else [byte_view(data)]
         self._size += sum(map(len, buffers))
         self._buffers.extend(buffers)
@@ -63,7 +63,7 @@ class Cord(Borrower):
     def buffers(self) -> Iterator[bytes | memoryview]:
         return iter(self._buffers)
 
-    def overwritten(self, offset: int, patch: bytes) -> "Cord":
+    def overwritten(self, offset: int, patch: bytes) -> Cord:
         """Another cord of the same buffers, but with `patch` over the bytes at `offset`."""
         before, after, start = Cord(), Cord(), 0
         for buffer in (memoryview(each) for each in self._buffers):
@@ -83,7 +83,7 @@ class Cord(Borrower):
     def write_to_file(self, outfile: BinaryIO) -> None:
         try:
             outfile.write(b"")
-        except (AttributeError, TypeError, ValueError):
+        except AttributeError, TypeError, ValueError:
             raise wrong_type(outfile, "the file", 'open for writing in mode "wb"') from None
         for buffer in self._buffers:
             # An unbuffered file takes at most 2 GB a call, and says so only by its result.

@@ -25,7 +25,7 @@ class TensorLayout:
     dim_order: list[UInt8]
 
     @classmethod
-    def from_tensor(cls, tensor: Any) -> "TensorLayout":
+    def from_tensor(cls, tensor: Any) -> TensorLayout:
         """The layout of a dense torch tensor or array."""
         array = borrow_array(tensor)
         if dense_dim_order(array) is None:

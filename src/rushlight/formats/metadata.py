@@ -71,7 +71,7 @@ class Metadata:
             raise InputError(f"a program's properties must be JSON: {error}") from None
 
     @classmethod
-    def from_bytes(cls, data: bytes | memoryview, name: str) -> "Metadata":
+    def from_bytes(cls, data: bytes | memoryview, name: str) -> Metadata:
         """Parse and check the entry. Errors call its file `name`."""
         try:
             document = json.loads(bytes(data))

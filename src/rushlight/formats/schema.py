@@ -163,9 +163,16 @@ class KernelCall:
 
 
 @dataclass
+class DelegateScratch:
+    allocation: AllocationDetails
+    size: UInt64
+
+
+@dataclass
 class DelegateCall:
     delegate_index: Int32
     args: list[Int32]
+    scratch: list[DelegateScratch] | None = None  # A backend here allocates its own.
 
 
 @dataclass

@@ -100,7 +100,7 @@ class _Cached(_Feeder):
         def is_refused(position: int) -> bool:
             try:
                 self._step([0], position)
-            except (ExecutionError, InputError):
+            except ExecutionError, InputError:
                 if position == 0:
                     raise
                 return True

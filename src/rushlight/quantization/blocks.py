@@ -49,7 +49,7 @@ def _casts(node: Node) -> bool:
     if node.target is not _AUTOCAST:
         return False
     device, _, enabled = node.args[:3]
-    return bool(enabled) and device == "cpu"
+    return bool(enabled and device == "cpu")
 
 
 def _inline(block: Node) -> None:

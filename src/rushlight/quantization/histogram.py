@@ -28,16 +28,16 @@ class Histogram:
     """How many the integers divide a range into."""
 
     @classmethod
-    def of(cls, bins: np.ndarray, least: float, greatest: float, steps: int) -> "Histogram":
+    def of(cls, bins: np.ndarray, least: float, greatest: float, steps: int) -> Histogram:
         used = np.flatnonzero(bins)
         values = (used.astype(np.uint32) << 16).view(np.float32)
         measured = np.isfinite(values) & (values != 0)
         values = values[measured].astype(np.float64)
-        least = least if np.isfinite(least) else values.min(initial=0)
-        greatest = greatest if np.isfinite(greatest) else values.max(initial=0)
+        least = least if np.isfinite(least) else float(values.min(initial=0))
+        greatest = greatest if np.isfinite(greatest) else float(values.max(initial=0))
         return cls(values, bins[used][measured], min(least, 0), max(greatest, 0), steps)
 
-    def __add__(self, other: "Histogram") -> "Histogram":
+    def __add__(self, other: Histogram) -> Histogram:
         values, places = np.unique(np.r_[self.values, other.values], return_inverse=True)
         counts = np.bincount(places, np.r_[self.counts, other.counts])
         ends = min(self.least, other.least), max(self.greatest, other.greatest)

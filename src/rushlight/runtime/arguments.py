@@ -119,7 +119,7 @@ def plain_tensors(values: Sequence[Any]) -> list[np.ndarray] | None:
             return None
         try:
             arrays.append((value.detach() if value.requires_grad else value).numpy())
-        except (TypeError, RuntimeError):
+        except TypeError, RuntimeError:
             return None
     return arrays
 

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 import llvmlite
 import numpy as np
 
 from rushlight.errors import FileError
 from rushlight.formats.files import passing_over, write_atomically
-
-T = TypeVar("T")
 
 MOST_BYTES = 256 << 20
 _SUFFIX = ".artifact"
@@ -54,7 +51,7 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def cached(source: bytes | memoryview, options: object, build: Callable[[], T]) -> T:
+def cached[T](source: bytes | memoryview, options: object, build: Callable[[], T]) -> T:
     """`options` is whatever else the result depends on, such as the target. Its `repr` counts."""
     key = hashlib.sha256(_compiler_digest() + repr((_surroundings(), options)).encode())
     with passing_over([memoryview(source)]):

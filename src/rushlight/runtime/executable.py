@@ -92,7 +92,7 @@ def _owned_unless_zero(data: memoryview) -> np.ndarray | None:
     return array.copy() if array.any() else None
 
 
-_loaded: "weakref.WeakSet[Executable]" = weakref.WeakSet()
+_loaded: weakref.WeakSet[Executable] = weakref.WeakSet()
 
 
 def _after_fork() -> None:

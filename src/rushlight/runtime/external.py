@@ -1,10 +1,12 @@
 """Finds a program's external tensors in `.ptd` files."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from rushlight.errors import FileError, FormatError, InputError
 from rushlight.formats.files import FilePath, map_file, unchanged
@@ -13,8 +15,8 @@ if TYPE_CHECKING:
     from rushlight.formats.layout import TensorLayout
     from rushlight.formats.ptd import DataFile
 
-FileSource: TypeAlias = FilePath | bytes | bytearray | memoryview
-DataSources: TypeAlias = FileSource | Sequence[FileSource] | None
+type FileSource = FilePath | bytes | bytearray | memoryview
+type DataSources = FileSource | Sequence[FileSource] | None
 
 
 def open_source(source: FileSource, unnamed: str) -> tuple[memoryview, str]:
@@ -44,7 +46,7 @@ class ExternalData:
     def is_named(self) -> bool:
         return bool(self._sources)
 
-    def tensor_bytes(self, key: str, layout: "TensorLayout") -> memoryview:
+    def tensor_bytes(self, key: str, layout: TensorLayout) -> memoryview:
         self.is_used = True
         try:
             files = self._files
@@ -65,7 +67,7 @@ class ExternalData:
         return first
 
     @cached_property
-    def _files(self) -> list["DataFile"]:
+    def _files(self) -> list[DataFile]:
         from rushlight.formats.ptd import DataFile
 
         opened = [open_source(source, "the data") for source in self._sources or [self._default()]]
@@ -75,7 +77,7 @@ class ExternalData:
                 self._require_pair(files[0])
         return files
 
-    def _require_pair(self, file: "DataFile") -> None:
+    def _require_pair(self, file: DataFile) -> None:
         """Weights left from another export may have the same names and shapes."""
         from rushlight.formats.ptd import MARK_KEY
         from rushlight.formats.pte import ProgramFile

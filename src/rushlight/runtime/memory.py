@@ -1,5 +1,7 @@
 """A method's planned memory, and the tensors that a program places in it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from numbers import Integral
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class TensorSource(Protocol):
-    def tensor_bytes(self, tensor: "schema.Tensor", /) -> memoryview | None:
+    def tensor_bytes(self, tensor: schema.Tensor, /) -> memoryview | None:
         """The stored bytes of a constant or of an initial state, if there are any."""
 
 
@@ -59,7 +61,7 @@ def _make_arena(item: int | BytesLike, memory_id: int) -> np.ndarray:
 
 
 def parse_tensor(
-    program: TensorSource, memory: MemoryManager | None, schema_tensor: "schema.Tensor"
+    program: TensorSource, memory: MemoryManager | None, schema_tensor: schema.Tensor
 ) -> Tensor:
     """A constant (read-only), a planned tensor (in its arena) or an unplanned one (no data).
 

@@ -159,9 +159,7 @@ class Method:
         executable = self._executable
         if POOL.size < executable.threads:  # after a fork
             POOL.grow(executable.threads)
-        results = []
-        for make in self._blanks:  # quicker than a comprehension, before Python 3.12
-            results.append(make())
+        results = [make() for make in self._blanks]
         with executable.turn:
             if executable.is_running:
                 raise ExecutionError(REENTERED)

@@ -1,5 +1,7 @@
 """What a file declares about a method, under ExecuTorch's names."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, NamedTuple
 
 from rushlight.errors import InputError
@@ -30,7 +32,7 @@ class TensorInfo(NamedTuple):
 class MethodMeta:
     """What the file declares about a method. Sizes are upper bounds."""
 
-    def __init__(self, plan: "schema.ExecutionPlan") -> None:
+    def __init__(self, plan: schema.ExecutionPlan) -> None:
         self._plan = plan
 
     def name(self) -> str:

@@ -76,7 +76,7 @@ def allocate(size: int, purpose: str) -> np.ndarray:
         if size > _LARGE:  # an upper bound that calls may never reach, so promise no memory for it
             return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
         block = np.zeros(size + ALIGNMENT, np.uint8)
-    except (MemoryError, OSError, OverflowError, ValueError):
+    except MemoryError, OSError, OverflowError, ValueError:
         raise ExecutionError(f"cannot allocate {size:,} bytes for {purpose}") from None
     return block[-block.ctypes.data % ALIGNMENT :][:size]
 

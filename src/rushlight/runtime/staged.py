@@ -1,7 +1,5 @@
 """`Runtime`, where ExecuTorch's staged interface to running starts."""
 
-from __future__ import annotations
-
 from enum import Enum
 from functools import cache
 from typing import Any

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import cache
 from numbers import Integral
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -28,8 +27,6 @@ from rushlight.errors import InputError
 from rushlight.runtime.cache import cached
 from rushlight.runtime.native import Library, address_of, allocate
 
-T = TypeVar("T")
-
 
 @cache
 def support_library() -> Library:
@@ -45,7 +42,7 @@ def support_library() -> Library:
     return _immortal(library)
 
 
-def _immortal(value: T) -> T:
+def _immortal[T](value: T) -> T:
     """Workers may still be running while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value

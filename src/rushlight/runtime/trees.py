@@ -27,7 +27,7 @@ def _named_tuple(*fields: str) -> type:
 class Tree(NamedTuple):
     kind: type | None
     """tuple, a named tuple, list or dict. None marks a leaf."""
-    children: tuple["Tree", ...] = ()
+    children: tuple[Tree, ...] = ()
     keys: tuple[Any, ...] = ()
 
     @property
@@ -69,7 +69,7 @@ def parse_tree(spec: str, what: str) -> Tree:
             return _from_json(json.loads(spec)[1], _DEEPEST)
         tokens = re.findall(r"'[^']*':|(?<!\d)\d+:|[TLDN]\d+(?:#\d+)*|\$", spec)
         return _from_tokens(iter(tokens), _DEEPEST)
-    except (ValueError, LookupError, TypeError, StopIteration, RuntimeError):
+    except ValueError, LookupError, TypeError, StopIteration, RuntimeError:
         raise FormatError(f"the structure of {what} is damaged") from None
 
 

@@ -152,7 +152,7 @@ class Functions:
                     Pointer.at(shape, INT64)[axis] = size if held is None else context[held]
         function.finish()
 
-    def _check(self, instance: Instance, passed: "_Passed") -> None:
+    def _check(self, instance: Instance, passed: _Passed) -> None:
         (argument, address, size, shape), title = passed, passed.argument.title
         port, needed = argument.port, address.function.constant(argument.bytes)
         self.fail(instance, address.eq(0) & size.ne(0), Status.NULL_POINTER, f"{title} is null")
@@ -179,7 +179,7 @@ class Functions:
         parts = f"{title} needs ", needed, " bytes, but has ", has
         self.fail(instance, wrong, Status.WRONG_SIZE, *parts)
 
-    def _check_apart(self, instance: Instance, passed: list["_Passed"]) -> None:
+    def _check_apart(self, instance: Instance, passed: list[_Passed]) -> None:
         """Kernels write results while inputs are still being read."""
         if not passed:
             return

@@ -6,6 +6,7 @@ from torch.export import ExportedProgram
 
 from rushlight.exir.examples import Axis, AxisSizes, Example
 from rushlight.exir.ranges.coverage import Coverage, coverage_of
+from rushlight.exir.ranges.declaration import LARGEST
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.points import evaluate_at
 from rushlight.exir.ranges.witnesses import CHEAP, Concrete
@@ -44,7 +45,8 @@ def edge_sizes(
     }
     centre = {symbol: declaration.value_of(symbol, usual) for symbol in ranges}
     least = {s: max(limits.minimum, -_LARGE_NUMBER) for s, limits in ranges.items()}
-    greatest = {s: min(r.maximum, max(_LARGE_NUMBER, centre[s])) for s, r in ranges.items()}
+    # An integer input often has no maximum.
+    greatest = {s: _LARGE_NUMBER if r.maximum == LARGEST else r.maximum for s, r in ranges.items()}
     choices = [
         centre | {symbol: value}
         for symbol, middle in centre.items()

@@ -74,7 +74,11 @@ class _MethodCheck:
     def run(self) -> None:
         if self._model is None and self._module is None:
             return
-        self._check(calls.repeated(self._example))
+        if not self._check(calls.repeated(self._example)) and self._module:
+            message = (
+                "PyTorch fails on the example inputs, so they could not be used to check the file."
+            )
+            warnings.warn(message, ExportWarning, stacklevel=2)
         for sizes in calls.edge_sizes(self._example, self._traces, self._lowered):
             for resized in self._example.attempts_at(sizes):
                 example = resized.varied(seed=0)
@@ -157,7 +161,7 @@ class _MethodCheck:
     def _departing(
         self, trace: ExportedProgram, history: list[Example], actual: list[Any], wanted: list[Any]
     ) -> list[int]:
-        departures = map(agreement.departure, actual, wanted)
+        departures = map(agreement.departure, actual, wanted, strict=True)
         departing = {n: far for n, far in enumerate(departures) if far}
         if not departing:
             return []
@@ -210,7 +214,7 @@ class _MethodCheck:
         count = total - len(names)
         if position >= count:
             return f"the input {names[position - count]}, after the call,"
-        paths = graphs.result_paths(self._traces[0])
+        paths = graphs.leaf_paths(self._traces[0].call_spec.out_spec)
         return f"result{paths[position]}" if count > 1 else "the result"
 
 

@@ -1,5 +1,7 @@
 """Loading a new program, so that what `load` would refuse is refused at export."""
 
+import os
+import tempfile
 import warnings
 
 from rushlight.compiler import check_program
@@ -36,9 +38,12 @@ def check_loading(program: ExecutorchProgramManager) -> bool:
 def loaded(program: ExecutorchProgramManager) -> Model | None:
     """None if the program is sound, but has a part that only its user or its device can run."""
     try:
-        return load_uncached(bytes(program._files()[0]))
+        # From a file, whose pages are let go as they are packed, to spare one copy of the weights.
+        with tempfile.TemporaryDirectory(prefix="rushlight-") as folder:
+            program.save(path := os.path.join(folder, "the exported program"))
+            return load_uncached(path)
     except UnsupportedError:
-        is_supplied_here = check_loading(program)
+        is_supplied_here = check_loading(program)  # which words a refusal without the path
         if is_supplied_here and not program.delegation:
             raise
         return None

@@ -21,6 +21,6 @@ class Payload:
         return json.dumps(asdict(self)).encode()
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Payload":
+    def from_bytes(cls, data: bytes) -> Payload:
         fields: dict[str, Any] = json.loads(bytes(data))
         return cls(**fields)

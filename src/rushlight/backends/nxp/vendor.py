@@ -59,7 +59,7 @@ def parts_of(converted: bytes) -> tuple[Ports, list[bytes]]:
             [outputs.index(tensor) for tensor in call.outputs[: len(outputs)]],
             _VERSIONS[len(call.outputs) - len(outputs)],
         )
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         raise ExportError(
             f"The operands of the {CUSTOM_OPERATOR} from NXP's converter are not the graph's."
         ) from None

@@ -71,7 +71,7 @@ class EdgeProgramToIRConverter:
                 best = min(best, self._attempt(region, best.flipped ^ {node}), key=_Attempt.cost)
         return Conversion(write_model(best.graph), best.layouts)
 
-    def _attempt(self, region: Region, flipped: Collection[Node]) -> "_Attempt":
+    def _attempt(self, region: Region, flipped: Collection[Node]) -> _Attempt:
         walk, graph = Walk(region.constants), Graph([], [])
         layouts: dict[str, dict[str, Layout]] = {"inputs": {}, "outputs": {}}
         problems: list[tuple[str, Node]] = []

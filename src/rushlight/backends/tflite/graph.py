@@ -24,7 +24,7 @@ class Quantization(NamedTuple):
     axis: int = 0
 
     @classmethod
-    def of(cls, scale: float, zero: int = 0) -> "Quantization":
+    def of(cls, scale: float, zero: int = 0) -> Quantization:
         return cls((float(np.float32(scale)),), zero)
 
     @property
@@ -43,7 +43,7 @@ class Tensor:
     quantization: Quantization | None = None
     data: np.ndarray | None = None
     name: str = ""
-    producer: "Operator | None" = None
+    producer: Operator | None = None
     shared: bool = False
     """Several nodes read it, so folding one of them into its producer would repeat that work."""
 

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
     order: Order
 
     @classmethod
-    def of(cls, tensor: Tensor, order: Order | None = None) -> "Operand":
+    def of(cls, tensor: Tensor, order: Order | None = None) -> Operand:
         order = order or row_major(len(tensor.shape))
         return cls(tensor, tuple(tensor.shape[order.index(d)] for d in range(len(order))), order)
 
@@ -46,10 +46,10 @@ class Operand(NamedTuple):
         ours, theirs = ([d for d in each if self.shape[d] > 1] for each in (self.order, order))
         return ours == theirs
 
-    def permuted(self, dims: Sequence[int]) -> "Operand":
+    def permuted(self, dims: Sequence[int]) -> Operand:
         return Operand(self.tensor, self.sizes(tuple(dims)), after_permute(self.order, dims))
 
-    def viewed(self, shape: Sequence[int]) -> "Operand | None":
+    def viewed(self, shape: Sequence[int]) -> Operand | None:
         """The same memory under another shape, if no element has to move."""
         try:
             strides = self.outline().view(tuple(shape)).stride()

@@ -8,7 +8,7 @@ a permutation costs nothing until then.
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
@@ -20,8 +20,8 @@ from rushlight.formats import NamedDataStore
 from rushlight.formats.xnnpack import graph, nodes
 from rushlight.formats.xnnpack.payload import ALIGNMENT, NAMED, write_payload
 
-Size: TypeAlias = int | torch.SymInt
-Shape: TypeAlias = tuple[Size, ...]
+type Size = int | torch.SymInt
+type Shape = tuple[Size, ...]
 
 DATATYPES = {torch.float32: graph.Datatype.fp32, torch.float16: graph.Datatype.fp16}
 
@@ -49,7 +49,7 @@ class Value:
     external: tuple[int, int] = (nodes.NO_VALUE, 0)
     """Its position among the call's arguments, and its flags."""
     number: int | None = None
-    transposes: dict[Order, "Value"] = field(default_factory=dict)
+    transposes: dict[Order, Value] = field(default_factory=dict)
 
 
 class Operand(NamedTuple):
@@ -72,7 +72,7 @@ class Operand(NamedTuple):
         data = self.value.data
         return None if data is None else data.permute([*map(self.order.index, range(self.rank))])
 
-    def edited(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Operand":
+    def edited(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Operand:
         """A constant with its elements moved, and its scales with them."""
         axes, quantization = [*map(self.order.index, range(self.rank))], self.value.quantization
         if isinstance(quantization, Blocks):
@@ -80,7 +80,7 @@ class Operand(NamedTuple):
         assert self.value.data is not None
         return constant(move(self.value.data.permute(axes)), quantization)
 
-    def permuted(self, dims: Sequence[int]) -> "Operand":
+    def permuted(self, dims: Sequence[int]) -> Operand:
         return Operand(self.value, after_permute(self.order, dims))
 
 

@@ -1,7 +1,7 @@
 """How a value's integers stand for real numbers, and how constants of each kind are stored."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 
@@ -24,7 +24,7 @@ class Channels(NamedTuple):
     four_bits: bool = False
 
 
-Quantization: TypeAlias = PerTensor | PerTokenDynamic | Blocks | Channels
+type Quantization = PerTensor | PerTokenDynamic | Blocks | Channels
 
 
 def unpacked(packed: torch.Tensor) -> torch.Tensor:

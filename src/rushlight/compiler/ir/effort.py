@@ -3,10 +3,6 @@
 import threading
 from collections.abc import Callable
 from functools import wraps
-from typing import TypeVar
-
-A = TypeVar("A")
-R = TypeVar("R")
 
 _MOST_STEPS, _DEEPEST = 2000, 60
 
@@ -19,7 +15,7 @@ class _Search(threading.local):
     steps = depth = 0
 
 
-def or_else(estimate: Callable[[A], R]) -> Callable[[Callable[[A], R]], Callable[[A], R]]:
+def or_else[A, R](estimate: Callable[[A], R]) -> Callable[[Callable[[A], R]], Callable[[A], R]]:
     """Only the outermost call falls back on `estimate`, so inner results stay exact."""
     search = _Search()
 

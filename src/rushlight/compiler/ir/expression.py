@@ -1,10 +1,12 @@
 """Expressions: the value of one element of a tensor, in terms of its indices."""
 
+from __future__ import annotations
+
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,15 +39,15 @@ from rushlight.compiler.language.values import Value
 if TYPE_CHECKING:
     from rushlight.compiler.ir.graph import Tensor
 
-Operand: TypeAlias = "Expr | float | Symbolic"
+type Operand = Expr | float | Symbolic
 _NUMBERS: tuple[Any, ...] = (int, float, complex, Symbolic)
 
 
-def _binary(function: Callable[..., Value], dtype: DType | None = None) -> Callable[..., "Expr"]:
+def _binary(function: Callable[..., Value], dtype: DType | None = None) -> Callable[..., Expr]:
     return lambda left, right: apply(function, left, right, dtype=dtype)
 
 
-def _reflected(function: Callable[..., Value]) -> Callable[..., "Expr"]:
+def _reflected(function: Callable[..., Value]) -> Callable[..., Expr]:
     return lambda right, left: apply(function, left, right)
 
 
@@ -65,13 +67,13 @@ class Expr(Term):
     __gt__, __ge__ = _binary(operator.gt, BOOL), _binary(operator.ge, BOOL)
     eq, ne = _binary(Value.eq, BOOL), _binary(Value.ne, BOOL)
 
-    def __neg__(self) -> "Expr":
+    def __neg__(self) -> Expr:
         return apply(operator.neg, self)
 
-    def __invert__(self) -> "Expr":
+    def __invert__(self) -> Expr:
         return apply(operator.invert, self)
 
-    def __abs__(self) -> "Expr":
+    def __abs__(self) -> Expr:
         return apply(operator.abs, self)
 
     def __bool__(self) -> bool:
@@ -103,7 +105,7 @@ class Load(Expr):
     """`Load(dtype, tensor, *indices)`. The indices always lie within the tensor."""
 
     @property
-    def tensor(self) -> "Tensor":
+    def tensor(self) -> Tensor:
         return self.args[1]
 
     @property
@@ -223,7 +225,7 @@ def as_expr(operand: Operand, dtype: DType = INT64) -> Expr:
     return cast(operand, dtype) if isinstance(operand, Expr) else constant(operand, dtype)
 
 
-def as_index(expr: Expr) -> "Index | None":
+def as_index(expr: Expr) -> Index | None:
     """The index that an expression equals, if it is one."""
     if isinstance(expr, Position):
         return expr.args[1]
@@ -296,13 +298,13 @@ def _decide_equal(left: Index, right: Index) -> bool | None:
     return True if left == right else False if apart else None
 
 
-def _unless_it_wraps(index: Index) -> "Index | None":
+def _unless_it_wraps(index: Index) -> Index | None:
     least, greatest = extremes(INT64)
     return index if least <= lower(index) and upper(index) <= greatest else None
 
 
 # Arithmetic on indices stays symbolic, so that masks and aranges cost no memory.
-_INDEX_RULES: dict[Callable[..., Any], Callable[[Index, Index], "Index | None"]] = {
+_INDEX_RULES: dict[Callable[..., Any], Callable[[Index, Index], Index | None]] = {
     operator.add: lambda a, b: _unless_it_wraps(a + b),
     operator.sub: lambda a, b: _unless_it_wraps(a - b),
     operator.mul: lambda a, b: _unless_it_wraps(a * b),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from rushlight.compiler.artifact import Callback, Problem, Signature, Source, State
 from rushlight.compiler.dtypes import DType, working_type
@@ -13,10 +13,10 @@ from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.ir.tiling import Tiling
 from rushlight.compiler.language.values import Value
 
-Shape: TypeAlias = tuple[Index, ...]
+type Shape = tuple[Index, ...]
 
 
-def _loaded(*roots: object) -> tuple["Tensor", ...]:
+def _loaded(*roots: object) -> tuple[Tensor, ...]:
     return tuple({load.tensor: None for load in find(Load, *roots)})
 
 
@@ -35,7 +35,7 @@ class Formula:
         return find(Load, self.body, *self.index)
 
     @property
-    def operands(self) -> tuple["Tensor", ...]:
+    def operands(self) -> tuple[Tensor, ...]:
         return tuple({load.tensor: None for load in self.loads})
 
     @cached_property
@@ -43,7 +43,7 @@ class Formula:
         """The outermost ones."""
         return find(Reduce, self.body, stop=Reduce)
 
-    def map(self, change: Callable[[Any], Any]) -> "Formula":
+    def map(self, change: Callable[[Any], Any]) -> Formula:
         return replace(self, index=tuple(map(change, self.index)), body=change(self.body))
 
     def __str__(self) -> str:
@@ -54,12 +54,12 @@ class Formula:
 class Update:
     """`base`, with the formula's elements written over it in order, or combined into it."""
 
-    base: "Tensor"
+    base: Tensor
     formula: Formula
     combine: Callable[[Value, Value], Value] | None
 
     @property
-    def operands(self) -> tuple["Tensor", ...]:
+    def operands(self) -> tuple[Tensor, ...]:
         return (self.base, *self.formula.operands)
 
     def __str__(self) -> str:
@@ -70,7 +70,7 @@ class Update:
 class Assembly:
     """Pieces that tile the result. Each is computed in place, so assembling takes no time."""
 
-    operands: tuple["Tensor", ...]
+    operands: tuple[Tensor, ...]
     corners: tuple[Shape, ...]
 
     def __str__(self) -> str:
@@ -82,7 +82,7 @@ class Routine:
     """A serial algorithm in the kernel language, run on each row of row-major operands."""
 
     function: Callable[..., None]
-    operands: tuple["Tensor", ...]
+    operands: tuple[Tensor, ...]
     arguments: tuple[Any, ...]
     sweeps: int = 1
     """Roughly how often it visits each element, at most."""
@@ -131,7 +131,7 @@ class Packing(NamedTuple):
     depth: tuple[Axis, ...]
 
 
-Definition: TypeAlias = Formula | Update | Assembly | Routine | Stored | Given
+type Definition = Formula | Update | Assembly | Routine | Stored | Given
 
 
 @dataclass(eq=False, repr=False)
@@ -163,7 +163,7 @@ class Tensor:
         return upper(product(max(upper(size), 0) for size in self.shape)) * self.dtype.itemsize
 
     @property
-    def operands(self) -> tuple["Tensor", ...]:
+    def operands(self) -> tuple[Tensor, ...]:
         return self.definition.operands
 
     @property
@@ -175,7 +175,7 @@ class Tensor:
         """The formula that defines the tensor, or that updates it."""
         return self.definition.formula if isinstance(self.definition, Update) else self.formula
 
-    def __getitem__(self, indices: "Index | Sequence[Index]") -> Expr:
+    def __getitem__(self, indices: Index | Sequence[Index]) -> Expr:
         """One element, in the working type. A dimension of size 1 broadcasts."""
         given = indices if isinstance(indices, Sequence) else (indices,)
         within = (0 if size == 1 else i for i, size in zip(given, self.shape, strict=True))
@@ -297,7 +297,7 @@ class Return(Transfer):
     """The method's results, which lie in the caller's buffers."""
 
 
-Step: TypeAlias = Tensor | Effect
+type Step = Tensor | Effect
 
 
 @dataclass

@@ -7,22 +7,21 @@ An index is an int, or a polynomial over atoms whose ranges are known. A remaind
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from rushlight.compiler.ir.effort import or_else
 from rushlight.compiler.ir.term import Term, Variable, free, walk
 
-Index: TypeAlias = "int | Symbolic"
-Monomial: TypeAlias = tuple["Atom", ...]
-Terms: TypeAlias = dict[Monomial, int]
+type Index = int | Symbolic
+type Monomial = tuple[Atom, ...]
+type Terms = dict[Monomial, int]
 
 # A model's layers repeat the same arithmetic, on terms that are interned and so cheap to look up.
-T = TypeVar("T")
 
 _memories: list[Any] = []
 
 
-def _remembered(function: Callable[..., T]) -> Callable[..., T]:
+def _remembered[T](function: Callable[..., T]) -> Callable[..., T]:
     _memories.append(lru_cache(maxsize=8192, typed=True)(function))
     return _memories[-1]
 
@@ -286,7 +285,7 @@ def _factor_out(index: Index, atom: Atom) -> tuple[Index, Index]:
     return from_terms(factor), from_terms(rest)
 
 
-def stride_along(index: Index, axis: Axis) -> "Index | None":
+def stride_along(index: Index, axis: Axis) -> Index | None:
     """How far `index` moves for each step of `axis`, or None if the steps are uneven."""
     if axis not in free(index):
         return 0

@@ -3,12 +3,10 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import WeakValueDictionary
 
-T = TypeVar("T")
-
-_interned: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 _interning = threading.RLock()
 _serials = itertools.count()
 
@@ -17,8 +15,8 @@ class Term:
     """Equal terms are one object, so `==` is identity and common subexpressions merge unaided."""
 
     args: tuple[Any, ...]
-    children: tuple["Term", ...]
-    free: frozenset["Term"]
+    children: tuple[Term, ...]
+    free: frozenset[Term]
     """The variables that the term depends on."""
     serial: int
     """Greater than that of every part, so it sorts terms from the leaves up."""
@@ -36,10 +34,10 @@ class Term:
                 term = _interned.setdefault(key, term)
         return term
 
-    def _children(self) -> tuple["Term", ...]:
+    def _children(self) -> tuple[Term, ...]:
         return tuple(arg for arg in self.args if isinstance(arg, Term))
 
-    def _free(self) -> frozenset["Term"]:
+    def _free(self) -> frozenset[Term]:
         return frozenset().union(*[child.free for child in self.children])
 
     def rebuild(self, *args: Any) -> Any:
@@ -74,7 +72,7 @@ def free(term: object) -> frozenset[Term]:
     return term.free if isinstance(term, Term) else frozenset()
 
 
-def substitute(term: T, values: Mapping[Any, Any]) -> T:
+def substitute[T](term: T, values: Mapping[Any, Any]) -> T:
     """Replace variables, all at once."""
     done = dict(values)
     variables = frozenset(values)
@@ -89,7 +87,7 @@ def substitute(term: T, values: Mapping[Any, Any]) -> T:
     return visit(term) if isinstance(term, Term) else term
 
 
-def rewrite(term: T, rule: Callable[[Any], Any]) -> T:
+def rewrite[T](term: T, rule: Callable[[Any], Any]) -> T:
     """Apply `rule` to every part, from the leaves up. It returns None to keep a part."""
     done: dict[Term, Any] = {}
 
@@ -103,7 +101,7 @@ def rewrite(term: T, rule: Callable[[Any], Any]) -> T:
     return visit(term) if isinstance(term, Term) else term
 
 
-def replace(term: T, old: Term, new: Term) -> T:
+def replace[T](term: T, old: Term, new: Term) -> T:
     return rewrite(term, lambda part: new if part is old else None)
 
 
@@ -120,5 +118,5 @@ def walk(*roots: object, stop: type | tuple[type, ...] = ()) -> Iterator[Term]:
                 pending.extend(reversed(part.children))
 
 
-def find(kind: type[T], *roots: object, stop: type | tuple[type, ...] = ()) -> list[T]:
+def find[T](kind: type[T], *roots: object, stop: type | tuple[type, ...] = ()) -> list[T]:
     return [part for part in walk(*roots, stop=stop) if isinstance(part, kind)]

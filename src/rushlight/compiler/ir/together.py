@@ -16,7 +16,7 @@ class Bands(NamedTuple):
     """1 if the same thread has just computed the band before."""
 
     @staticmethod
-    def of(count: Index) -> "Bands":
+    def of(count: Index) -> Bands:
         return Bands(count, Symbol(-1, 0, maximum(count - 1, 0)), Symbol(-2, 0, 1))
 
 

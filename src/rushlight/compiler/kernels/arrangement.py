@@ -1,7 +1,6 @@
 """Reshapes a loop nest so that it walks memory in order, in runs as long as possible."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from rushlight.compiler.ir.expression import Expr, Position
 from rushlight.compiler.ir.index import (
@@ -17,8 +16,6 @@ from rushlight.compiler.ir.index import (
 )
 from rushlight.compiler.ir.term import find, substitute
 from rushlight.compiler.kernels.nest import Read
-
-E = TypeVar("E", bound=Expr)
 
 
 def pace(offset: Index, axis: Axis) -> int:
@@ -42,7 +39,7 @@ def by_pace(axes: Sequence[Axis], offset: Index) -> list[Axis]:
     return [next(moving) if paces[axis] else axis for axis in axes]
 
 
-def split(axes: Sequence[Axis], terms: Sequence[E]) -> tuple[list[Axis], list[E]]:
+def split[E: Expr](axes: Sequence[Axis], terms: Sequence[E]) -> tuple[list[Axis], list[E]]:
     """Divide each axis that the terms divide, which turns their quotients into strides."""
     axes, terms = list(axes), list(terms)
     for quotient in find(Quotient, *terms):
@@ -60,7 +57,7 @@ def _is_divisor(divisor: Index, extent: Index) -> bool:
     return divisor != extent and extent % divisor == 0
 
 
-def merge(axes: Sequence[Axis], terms: Sequence[E]) -> tuple[list[Axis], list[E]]:
+def merge[E: Expr](axes: Sequence[Axis], terms: Sequence[E]) -> tuple[list[Axis], list[E]]:
     """Join neighbouring axes that every index runs through without a gap."""
     indices = [part.args[-1] for part in find(Expr, *terms) if isinstance(part, Read | Position)]
     runs: list[list[Axis]] = []

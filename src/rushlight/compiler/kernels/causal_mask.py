@@ -58,7 +58,7 @@ def _masks(score: Expr) -> Iterator[Expr]:
         yield condition
 
 
-def _end_of_true(condition: Expr, key: Axis) -> "Index | None":
+def _end_of_true(condition: Expr, key: Axis) -> Index | None:
     """The `end` for which a comparison of indices says `key < end`."""
     sides = arguments_of(le, condition) or arguments_of(lt, condition)
     left, right = map(as_index, sides) if sides else (None, None)

@@ -47,7 +47,7 @@ class Launch(NamedTuple):
     def result(self) -> Tensor:
         return next(iter(self.operands.tensors))
 
-    def may_join(self, leader: "Launch") -> bool:
+    def may_join(self, leader: Launch) -> bool:
         """Whether this only fills another part of the leader's buffer, as with a margin."""
         (result, *operands), (led, *_) = self.operands.tensors, leader.operands.tensors
         assert result.place and led.place
@@ -107,7 +107,7 @@ class Chooser:
         return [launch for launches in found for launch in launches if launch.tasks != 0]
 
     @cached_property
-    def _serial(self) -> "Chooser":
+    def _serial(self) -> Chooser:
         return Chooser(self.target._replace(threaded=False))
 
     def _fused(self, step: Together) -> Launch:

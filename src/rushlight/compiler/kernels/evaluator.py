@@ -66,7 +66,7 @@ class Evaluator(Indexer):
         self._operands, self._fail = operands, fail
         self._pointers: dict[Read, Pointer] = {}
 
-    def knowing(self, symbols: Mapping[Symbol, Value], moved: Mapping[int, Value]) -> "Evaluator":
+    def knowing(self, symbols: Mapping[Symbol, Value], moved: Mapping[int, Value]) -> Evaluator:
         """An evaluator for this scope, in which symbols have values and operands are moved."""
         operands = [
             each + moved[n] if n in moved else each for n, each in enumerate(self._operands)

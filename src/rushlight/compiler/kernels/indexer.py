@@ -50,7 +50,7 @@ class Indexer:
 
     @contextmanager
     def loop(
-        self, extent: Index, start: "Index | Value" = 0, stop: "Index | Value | None" = None
+        self, extent: Index, start: Index | Value = 0, stop: Index | Value | None = None
     ) -> Iterator[Index]:
         """Over `extent`, or over a part of it."""
         if extent == 1 and stop is None:
@@ -95,7 +95,7 @@ class Indexer:
         extent: Index,
         lanes: int,
         start: Index = 0,
-        stop: "Index | None" = None,
+        stop: Index | None = None,
         unrolled: int = 0,
     ) -> Iterator[Index]:
         """Positions along an axis, a vector at a time, from vector number `start` to `stop`.
@@ -153,7 +153,7 @@ class Indexer:
         yield
         self._values, self._fence = known, self._root
 
-    def value(self, term: "Term | int | Value") -> Value:
+    def value(self, term: Term | int | Value) -> Value:
         if not isinstance(term, Term):
             return (
                 term if isinstance(term, Value) else self.function.constant(term, self._type(term))
@@ -163,7 +163,7 @@ class Indexer:
                 self._values[term] = self._compute(term)
         return self._values[term]
 
-    def word(self, index: "Index | Value") -> Value:
+    def word(self, index: Index | Value) -> Value:
         """An index that counts things in memory, and so fits the target's word."""
         return self.function.word(self.value(index))
 

@@ -76,7 +76,7 @@ class Function:
         data.global_constant, data.linkage = True, "private"
         return Pointer(self, data, INT64).address()
 
-    def address_of(self, other: "Function") -> Value:
+    def address_of(self, other: Function) -> Value:
         return Pointer(self, other.llvm, INT64).address()
 
     @contextmanager
@@ -147,7 +147,7 @@ class Function:
 
     def call(
         self,
-        callee: "str | Function | Value",
+        callee: str | Function | Value,
         *arguments: Value | Pointer | int,
         returns: DType | None = None,
         lanes: int = 1,

@@ -8,7 +8,6 @@ functions that models seldom spend time in, call the C library once for each lan
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import TypeVar
 
 from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from rushlight.compiler.language.memory import Variable
@@ -23,8 +22,6 @@ from rushlight.compiler.language.values import (
     vector,
     where,
 )
-
-F = TypeVar("F", bound=Callable[..., Value])
 
 # (exp(r) - 1) / r, for |r| <= ln(2) / 2
 _EXPM1 = (1.0, 0.499999981, 0.166665062, 0.0416671362, 0.00836906856, 0.00138888723)
@@ -44,7 +41,7 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 
-def costs(instructions: int) -> Callable[[F], F]:
+def costs[F: Callable[..., Value]](instructions: int) -> Callable[[F], F]:
     """Record a function's rough cost, which decides what is recomputed and what is threaded."""
 
     def record(function: F) -> F:

@@ -1,5 +1,7 @@
 """Pointers and local variables."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from llvmlite import ir
@@ -16,7 +18,7 @@ POINTER = ir.PointerType()
 class Pointer:
     """The address of elements of one type. Tables hold addresses as integers."""
 
-    def __init__(self, function: "Function", llvm: ir.Value, dtype: DType) -> None:
+    def __init__(self, function: Function, llvm: ir.Value, dtype: DType) -> None:
         self.function = function
         self.llvm = llvm
         self.dtype = dtype
@@ -24,7 +26,7 @@ class Pointer:
         self._alignment = real_type(dtype).itemsize
 
     @staticmethod
-    def at(address: Value, dtype: DType) -> "Pointer":
+    def at(address: Value, dtype: DType) -> Pointer:
         function = address.function
         return Pointer(function, function.builder.inttoptr(address.llvm, POINTER), dtype)
 
@@ -34,10 +36,10 @@ class Pointer:
             self.function, self.function.builder.ptrtoint(self.llvm, llvm_type(word)), word
         )
 
-    def cast(self, dtype: DType) -> "Pointer":
+    def cast(self, dtype: DType) -> Pointer:
         return Pointer(self.function, self.llvm, dtype)
 
-    def __add__(self, elements: Value | int) -> "Pointer":
+    def __add__(self, elements: Value | int) -> Pointer:
         if isinstance(elements, int) and elements == 0:
             return self
         step = self.function.word(elements).llvm
@@ -59,7 +61,7 @@ class Pointer:
     def __setitem__(self, position: Value | int, value: Operand) -> None:
         (self + position).store(value)
 
-    def move_from(self, source: "Pointer", size: int) -> None:
+    def move_from(self, source: Pointer, size: int) -> None:
         """Copy bytes, which may overlap."""
         size_in_words, volatile = self.function.word(size), self.function.constant(False, BOOL)
         name = f"llvm.memmove.p0.p0.i{8 * size_in_words.dtype.itemsize}"
@@ -106,7 +108,7 @@ class Variable:
         self._function.builder.store(stored.llvm, self._cell)
 
 
-def stack_array(function: "Function", dtype: DType, count: int) -> Pointer:
+def stack_array(function: Function, dtype: DType, count: int) -> Pointer:
     cell = function.frame.alloca(llvm_type(dtype), llvm_constant(count, INT32))
     cell.align = function.target.alignment
     cell.type = POINTER

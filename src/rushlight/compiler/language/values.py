@@ -5,9 +5,11 @@ operand, and a scalar beside a vector is broadcast. A complex number is one elem
 like any other; only its arithmetic looks at its `parts`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from llvmlite import ir
 
@@ -31,7 +33,7 @@ from rushlight.compiler.dtypes import (
 if TYPE_CHECKING:
     from rushlight.compiler.language.function import Function
 
-Operand: TypeAlias = "Value | float"
+type Operand = Value | float
 
 
 @cache
@@ -59,8 +61,8 @@ def llvm_constant(number: float, dtype: DType, lanes: int = 1) -> ir.Constant:
     return _llvm_constant(number, str(number), dtype, lanes)
 
 
-def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Callable[..., "Value"]:
-    def operate(left: Operand, right: Operand) -> "Value":
+def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Callable[..., Value]:
+    def operate(left: Operand, right: Operand) -> Value:
         a, b = aligned(left, right)
         if is_complex(a.dtype):
             return _complex_arithmetic(floating, a, b)
@@ -70,16 +72,16 @@ def _arithmetic(floating: str, signed: str, unsigned: str = "") -> Callable[...,
     return operate
 
 
-def _reflected(operate: Callable[..., "Value"]) -> Callable[..., "Value"]:
+def _reflected(operate: Callable[..., Value]) -> Callable[..., Value]:
     return lambda right, left: operate(left, right)
 
 
-def _comparison(relation: str) -> Callable[..., "Value"]:
-    def compare(left: "Value", right: Operand) -> "Value":
+def _comparison(relation: str) -> Callable[..., Value]:
+    def compare(left: Value, right: Operand) -> Value:
         a, b = aligned(left, right)
         builder = a.function.builder
         if is_complex(a.dtype):
-            real, imaginary = map(compare, parts(a), parts(b))
+            real, imaginary = map(compare, parts(a), parts(b), strict=True)
             assert relation in ("==", "!="), "complex numbers have no order"
             return real & imaginary if relation == "==" else real | imaginary
         if is_float(a.dtype):
@@ -98,7 +100,7 @@ class Value:
 
     def __init__(
         self,
-        function: "Function",
+        function: Function,
         llvm: ir.Value,
         dtype: DType,
         lanes: int = 1,
@@ -110,7 +112,7 @@ class Value:
         self.lanes = lanes
         self.literal = literal
 
-    def like(self, llvm: ir.Value, dtype: DType | None = None) -> "Value":
+    def like(self, llvm: ir.Value, dtype: DType | None = None) -> Value:
         return Value(self.function, llvm, self.dtype if dtype is None else dtype, self.lanes)
 
     __add__ = _arithmetic("fadd", "add")
@@ -140,22 +142,22 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a generated value has no truth while compiling; use `when` or `where`")
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> Value:
         if is_float(self.dtype):
             return self.like(self.function.builder.fneg(self.llvm))
         return _paired(-_unpaired(self)) if is_complex(self.dtype) else 0 - self
 
-    def __invert__(self) -> "Value":
+    def __invert__(self) -> Value:
         return self ^ -1
 
-    def __abs__(self) -> "Value":
+    def __abs__(self) -> Value:
         return intrinsic("fabs", self) if is_float(self.dtype) else where(self < 0, -self, self)
 
-    def bitcast(self, dtype: DType) -> "Value":
+    def bitcast(self, dtype: DType) -> Value:
         target = llvm_type(dtype, self.lanes)
         return self.like(self.function.builder.bitcast(self.llvm, target), dtype)
 
-    def astype(self, dtype: DType) -> "Value":
+    def astype(self, dtype: DType) -> Value:
         """Convert as C does. 16-bit floats go through `halves.convert`."""
         if dtype == self.dtype:
             return self
@@ -181,13 +183,13 @@ class Value:
             emit = builder.trunc
         return self.like(emit(self.llvm, target), dtype)
 
-    def _truncated(self, through: DType, dtype: DType) -> "Value":
+    def _truncated(self, through: DType, dtype: DType) -> Value:
         # LLVM leaves a float out of range undefined; this gives what x86 gives PyTorch.
         least = extremes(through)[0]
         whole = self.function.builder.fptosi(self.llvm, llvm_type(through, self.lanes))
         return where(abs(self) < -float(least), self.like(whole, through), least).astype(dtype)
 
-    def broadcast(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> Value:
         if lanes == self.lanes:
             return self
         assert self.lanes == 1, "vectors of different lengths"
@@ -198,19 +200,19 @@ class Value:
         spread = self.function.builder.shuffle_vector(first, empty, llvm_constant(0, INT32, lanes))
         return Value(self.function, spread, self.dtype, lanes)
 
-    def lane(self, number: int) -> "Value":
+    def lane(self, number: int) -> Value:
         if self.lanes == 1:
             return self
         element = self.function.builder.extract_element(self.llvm, llvm_constant(number, INT32))
         return Value(self.function, element, self.dtype)
 
-    def pick(self, numbers: Sequence[int]) -> "Value":
+    def pick(self, numbers: Sequence[int]) -> Value:
         """The given lanes, as a vector."""
         if len(numbers) == 1:
             return self.lane(numbers[0])
         return mixed(self, self, numbers)
 
-    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into a scalar."""
         if self.lanes == 1:
             return self
@@ -220,7 +222,7 @@ class Value:
             return combine(low, high).fold(combine)
         return combine(low.fold(combine), high.fold(combine))
 
-    def opaque(self) -> "Value":
+    def opaque(self) -> Value:
         """The same value, but LLVM's loop passes cannot see how it was computed."""
         builder = self.function.builder
         frozen = ir.Instruction(builder.block, self.llvm.type, "freeze", [self.llvm])
@@ -228,7 +230,7 @@ class Value:
         builder.position_at_end(builder.block)
         return self.like(frozen)
 
-    def any(self) -> "Value":
+    def any(self) -> Value:
         return self if self.lanes == 1 else intrinsic("vector.reduce.or", self, scalar=True)
 
 

@@ -313,7 +313,11 @@ class _Lifter:
                 self._sizes.note_used(argument)
                 keep_exact(self._sizes, *(argument if isinstance(argument, list) else [argument]))
         result = function(*arguments, **keywords)
-        return result if isinstance(result, list) else [result]
+        results = result if isinstance(result, list) else [result]
+        self._sizes.note_used(
+            [n for each in results if isinstance(each, Tensor) for n in each.shape]
+        )
+        return results
 
     def _delegate(self, call: schema.DelegateCall, position: int) -> None:
         delegate, args = self._plan.delegates[call.delegate_index], call.args

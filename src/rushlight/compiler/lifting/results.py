@@ -30,7 +30,7 @@ class Results:
         if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC:
             require_same_shape(result.shape, declared.sizes, "the result and its declaration")
         require(result.rank == len(declared.sizes), "its result is declared with another rank")
-        shape = tuple(map(self._bounded, result.shape, declared.sizes))
+        shape = tuple(map(self._bounded, result.shape, declared.sizes, strict=True))
         if shape != result.shape:
             result = compute(shape, result.dtype, lambda *i, whole=result: whole[i])
         result = converted(result, element_type(declared))

@@ -118,7 +118,7 @@ class Sizes:
         """A word that something else writes, and that nothing has checked."""
         return Symbol(self._method.new_slot(), -LARGEST - 1, LARGEST)
 
-    def assigned(self, value: "Index | Expr") -> Symbol:
+    def assigned(self, value: Index | Expr) -> Symbol:
         symbol = self.unchecked()
         self._method.steps.append(Assign(as_expr(value), symbol))
         return symbol

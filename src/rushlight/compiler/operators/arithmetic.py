@@ -200,7 +200,7 @@ def minimum(a: Tensor, b: Argument) -> Tensor:
 
 
 @operator("clamp.out", "clamp.Tensor_out")
-def clamp(x: Tensor, low: "Tensor | Scalar | None", high: "Tensor | Scalar | None") -> Tensor:
+def clamp(x: Tensor, low: Tensor | Scalar | None, high: Tensor | Scalar | None) -> Tensor:
     dtype = common_type(*(each for each in (x, low, high) if each is not None))
     for limit, function in ((low, values.maximum), (high, values.minimum)):
         if limit is not None:

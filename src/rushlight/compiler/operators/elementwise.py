@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 
@@ -23,8 +22,8 @@ from rushlight.compiler.ir.index import Index
 from rushlight.compiler.operators.conditions import require, require_equal
 from rushlight.formats.scalar_types import ScalarType, numpy_dtype
 
-Scalar: TypeAlias = Operand
-Argument: TypeAlias = "Tensor | Scalar"
+type Scalar = Operand
+type Argument = Tensor | Scalar
 
 
 def dtype_named(number: int | None, default: DType) -> DType:

@@ -39,7 +39,7 @@ class Matrix:
     def __setitem__(self, at: tuple[Place, Place], value: Operand) -> None:
         self.elements[self.columns * at[0] + at[1]] = value
 
-    def loaded(self, source: Pointer) -> "Matrix":
+    def loaded(self, source: Pointer) -> Matrix:
         with source.function.loop(0, self.rows * self.columns) as n:
             self.elements[n] = source[n]
         return self

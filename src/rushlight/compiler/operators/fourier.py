@@ -44,7 +44,7 @@ def _radices(length: int) -> list[int] | None:
         radices = [1] * (len(radices) + 1)
 
 
-def _root(steps: "Index | Expr", length: Index, quarters: Index) -> Expr:
+def _root(steps: Index | Expr, length: Index, quarters: Index) -> Expr:
     """The real part of `exp(2 pi i steps / length)`, turned back by a number of right angles.
 
     One right angle gives its imaginary part. The zeros are exact.
@@ -148,12 +148,12 @@ def _by_convolution(signal: Tensor, sign: int, count: Index, parts: int) -> Tens
     return _times(narrow(convolved, -1, 0, count), chirp(count), parts)
 
 
-def _chirp(sign: int, position: "Index | Expr", length: Index, part: Index) -> Expr:
+def _chirp(sign: int, position: Index | Expr, length: Index, part: Index) -> Expr:
     square = apply(python.mod, as_expr(position) * position, 2 * length)
     return _root(square * sign, 2 * length, part)
 
 
-def _transformed(signal: Tensor, sign: int, count: "Index | None" = None, parts: int = 2) -> Tensor:
+def _transformed(signal: Tensor, sign: int, count: Index | None = None, parts: int = 2) -> Tensor:
     """The first `count` terms of the transform, without scaling."""
     length = signal.shape[-1]
     count = length if count is None else count

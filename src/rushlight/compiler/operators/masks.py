@@ -82,7 +82,7 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 
 @operator("repeat_interleave.Tensor_out")
-def repeat_interleave(repeats: Tensor, size: "Index | None", *, out: Declared) -> Tensor:
+def repeat_interleave(repeats: Tensor, size: Index | None, *, out: Declared) -> Tensor:
     require(repeats.rank <= 1 and repeats.dtype.kind == "i", "it takes a vector of integers")
     wide, most = _flat(converted(repeats, INT64)), product(out.bounds)
     # A bound on each keeps their sum from wrapping.

@@ -69,7 +69,7 @@ class _Bytes(NamedTuple):
     tensor: Tensor
 
     @classmethod
-    def of(cls, packed: Tensor) -> "_Bytes":
+    def of(cls, packed: Tensor) -> _Bytes:
         flat = packed.rank == 1 and packed.dtype == INT8 and isinstance(packed.count, int)
         require(flat, f"the packed weights must be int8[n], not {packed.dtype}{list(packed.shape)}")
         return cls(packed)
@@ -92,7 +92,7 @@ class _Bytes(NamedTuple):
     def header(self, word: int) -> Expr:
         return self.integer(4 * word - _HEADER_BYTES)
 
-    def vouched(self, scale: Expr, *words: "Expr | int") -> Expr:
+    def vouched(self, scale: Expr, *words: Expr | int) -> Expr:
         """The scale, if the header starts as expected. Its bytes may not arrive until load."""
         same = (self.header(n).eq(word) for n, word in enumerate((_MAGIC, *words)))
         return where(checked(reduce(and_, same), _UNKNOWN), scale, 0)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
@@ -29,10 +28,10 @@ from rushlight.compiler.operators.elementwise import Scalar, dtype_named, elemen
 from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.compiler.operators.views import reshape
 
-Parameter: TypeAlias = "Tensor | Scalar | None"
-Blocks: TypeAlias = "Sequence[Index | None]"
+type Parameter = Tensor | Scalar | None
+type Blocks = Sequence[Index | None]
 """For each axis, how many neighbours share a scale and a zero point. None is the whole axis."""
-Rule: TypeAlias = Callable[[Expr, Expr], tuple[Expr, Operand]]
+type Rule = Callable[[Expr, Expr], tuple[Expr, Operand]]
 """A scale and a zero point, from the least and greatest values, which are taken to include 0."""
 
 _EPSILON = float(np.finfo(np.float32).eps)
@@ -90,7 +89,7 @@ def _channels(x: Tensor, axis: int) -> Blocks:
     return [1 if dim == dimension(axis, x.rank) else None for dim in range(x.rank)]
 
 
-def _rows(x: Tensor, group: "Index | None" = None) -> Blocks:
+def _rows(x: Tensor, group: Index | None = None) -> Blocks:
     require(x.rank > 0, "it takes rows, not a scalar")
     if isinstance(group, int) and isinstance(x.shape[-1], int):
         group = min(group, x.shape[-1])

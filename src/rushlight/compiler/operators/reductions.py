@@ -123,7 +123,7 @@ operator("prod.out")(partial(_over_all, product_over))
 
 
 @operator("var.correction_out")
-def variance(x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool) -> Tensor:
+def variance(x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool) -> Tensor:
     require(is_float(x.dtype), f"it takes floats, not {x.dtype}")
 
     def spread(extents: Sequence[Index], element: Element) -> Expr:
@@ -137,7 +137,7 @@ def variance(x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool) 
 
 @operator("var_mean.correction_out")
 def variance_and_mean(
-    x: Tensor, dims: Dims, correction: "Scalar | None", keepdim: bool
+    x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool
 ) -> list[Tensor]:
     return [variance(x, dims, correction, keepdim), mean_over(x, dims, keepdim)]
 

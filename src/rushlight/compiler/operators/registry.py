@@ -6,11 +6,9 @@ receives what the file declares about its first result.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rushlight.compiler.dtypes import DType
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 CHANGED_ARGUMENTS: dict[str, Sequence[int]] = {}
@@ -21,7 +19,7 @@ class Declared(NamedTuple):
     bounds: tuple[int, ...]
 
 
-def operator(*names: str, changes: Sequence[int] = ()) -> Callable[[F], F]:
+def operator[F: Callable[..., Any]](*names: str, changes: Sequence[int] = ()) -> Callable[[F], F]:
     """Register a function under names such as "add.out". The default namespace is `aten`.
 
     `changes` has the positions of arguments that the operator writes to, beside its outs. The

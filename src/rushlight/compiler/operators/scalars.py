@@ -68,7 +68,7 @@ def _register(
         return simplest(on_values(*(as_expr(each, dtype) for each in operands)))
 
 
-def _if_natural(function: Callable[[Index, Index], Index]) -> Callable[..., "Index | None"]:
+def _if_natural(function: Callable[[Index, Index], Index]) -> Callable[..., Index | None]:
     """For the operators that round towards zero, which equals rounding down on natural numbers."""
     return lambda a, b: function(a, b) if lower(a) >= 0 and lower(b) > 0 else None
 

@@ -3,8 +3,16 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    TypeAliasType,
+    Union,
+    get_args,
+    get_origin,
+)
 
 from rushlight.compiler.ir.expression import Expr
 from rushlight.compiler.ir.graph import Tensor
@@ -13,15 +21,6 @@ from rushlight.compiler.operators.conditions import Refusal, require
 
 # Beyond any size, stride or padding, and small enough to compute with.
 _WIDEST = 1 << 32
-# What the quoted annotations refer to.
-_ALIASES = {
-    "Expr": Expr,
-    "Index": int | Symbolic,
-    "Scalar": Expr | float | Symbolic,
-    "Sequence": Sequence,
-    "Symbolic": Symbolic,
-    "Tensor": Tensor,
-}
 
 
 class Kind(NamedTuple):
@@ -44,10 +43,12 @@ _KINDS: dict[object, Kind] = {
 
 
 def _kind(hint: Any) -> Kind:
+    if isinstance(hint, TypeAliasType):
+        return _kind(hint.__value__)
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:  # `Int64`
         return Kind(lambda value: type(value) is int, "an integer")
-    if origin in (Union, UnionType):
+    if origin is Union:
         kinds = [_kind(part) for part in parts]
         name = " or ".join(kind.name for kind in kinds)
         return Kind(lambda value: any(kind.accepts(value) for kind in kinds), name)
@@ -64,9 +65,8 @@ def _kind(hint: Any) -> Kind:
 def parameters_of(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, Kind]]:
     """It fails on an operator that does not say what each positional parameter takes."""
     signature = inspect.signature(function)
-    given = {n: p.annotation for n, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY}
-    hints = get_type_hints(SimpleNamespace(__annotations__=given), _ALIASES, include_extras=True)
-    return signature, {name: _kind(hint) for name, hint in hints.items()}
+    positional = (p for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY)
+    return signature, {each.name: _kind(each.annotation) for each in positional}
 
 
 def check_arguments(

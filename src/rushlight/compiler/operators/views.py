@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import TypeAlias, TypeVar
 
 from rushlight.compiler.dtypes import DType
 from rushlight.compiler.ir.expression import as_expr
@@ -31,17 +30,16 @@ from rushlight.compiler.operators.conditions import (
 from rushlight.compiler.operators.registry import Declared, operator
 from rushlight.formats.tables.declaration import Int64
 
-T = TypeVar("T")
-End: TypeAlias = Int64 | Symbolic | None
+type End = Int64 | Symbolic | None
 """Of a slice. Exporters write an open end as the greatest integer."""
 
 
-def replaced(items: Sequence[T], position: int, *new: T) -> tuple[T, ...]:
+def replaced[T](items: Sequence[T], position: int, *new: T) -> tuple[T, ...]:
     """`items` with the one at `position` exchanged for any number of others."""
     return (*items[:position], *new, *items[position + 1 :])
 
 
-def inserted(items: Sequence[T], position: int, new: T) -> tuple[T, ...]:
+def inserted[T](items: Sequence[T], position: int, new: T) -> tuple[T, ...]:
     return (*items[:position], new, *items[position:])
 
 
@@ -169,7 +167,7 @@ def select(x: Tensor, dim: int, index: Index) -> Tensor:
 
 
 def slice_range(
-    size: Index, start: "Index | None", end: "Index | None", step: Index
+    size: Index, start: Index | None, end: Index | None, step: Index
 ) -> tuple[Index, Index]:
     """The first position and the length of a Python slice."""
     require(as_expr(step) > 0, "the step must be positive, but is {}", step)
@@ -232,7 +230,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 @operator("as_strided_copy.out")
 def as_strided(
-    x: Tensor, shape: Sequence[Index], strides: Sequence[Index], offset: "Index | None"
+    x: Tensor, shape: Sequence[Index], strides: Sequence[Index], offset: Index | None
 ) -> Tensor:
     first = offset or 0
     require_sizes((*shape, *strides, first))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from rushlight.compiler.dtypes import BOOL
 from rushlight.compiler.ir.expression import SUM, Expr, as_expr, constant, reduce, where
@@ -10,8 +9,6 @@ from rushlight.compiler.ir.graph import Tensor
 from rushlight.compiler.ir.index import Index, ceil_divide, clamp, minimum
 from rushlight.compiler.operators.conditions import require, require_at_most
 from rushlight.compiler.operators.views import moved
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ def windows_of(
     return windows
 
 
-def for_each(rank: int, option: Sequence[T]) -> list[T]:
+def for_each[T](rank: int, option: Sequence[T]) -> list[T]:
     """An option given once stands for every dimension."""
     require(len(option) in (1, rank), f"{list(option)} does not suit {rank} dimensions")
     return list(option) * (rank // len(option))

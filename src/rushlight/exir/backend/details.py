@@ -17,7 +17,7 @@ from rushlight.formats.delegation import Partition
 from rushlight.formats.schema import CompileSpec
 
 _BYTES = bytes | bytearray | memoryview
-_BACKENDS: dict[str, type["BackendDetails"]] = {}
+_BACKENDS: dict[str, type[BackendDetails]] = {}
 
 
 @runtime_checkable
@@ -80,7 +80,7 @@ class BackendDetails(ABC):
     ) -> dict[str, list[PreprocessResult]]:
         """Compile every partition of every method. Override this to share work between them."""
         return {
-            method: list(map(cls.preprocess, programs, compile_specs[method]))
+            method: list(map(cls.preprocess, programs, compile_specs[method], strict=True))
             for method, programs in edge_programs.items()
         }
 

@@ -1,5 +1,7 @@
 """A piece of a model that a backend has compiled."""
 
+from __future__ import annotations
+
 import copy
 import operator
 from collections.abc import Iterable, Iterator
@@ -102,14 +104,14 @@ class LoweredBackendModule(torch.nn.Module):
 
     def _alone(
         self, planning: MemoryPlanningPass | None, **options: Any
-    ) -> "ExecutorchProgramManager":
+    ) -> ExecutorchProgramManager:
         from rushlight.exir.edge_program import EdgeProgramManager  # which imports this module
 
         planning = planning or MemoryPlanningPass()
         config = ExecutorchBackendConfig(memory_planning_pass=planning, **options)
         return EdgeProgramManager(_calling(self)).to_executorch(config)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "LoweredBackendModule":
+    def __deepcopy__(self, memo: dict[int, Any]) -> LoweredBackendModule:
         # The program and its data never change, and PyTorch copies modules freely while tracing.
         duplicate = LoweredBackendModule(
             self._original_module,

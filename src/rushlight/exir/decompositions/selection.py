@@ -76,7 +76,7 @@ def _adaptive_max_pool(x: Tensor, counts: Sequence[int]) -> Pair:
         taps = torch.arange((length + count - 1) // max(count, 1) + 1)
         return torch.minimum(at * length // count + taps, ((at + 1) * length - 1) // count)
 
-    return _max_of_windows(x, list(map(window, x.shape[-len(counts) :], counts)))
+    return _max_of_windows(x, list(map(window, x.shape[-len(counts) :], counts, strict=True)))
 
 
 @decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
@@ -94,7 +94,7 @@ def _fractional_max_pool(
     shifts = widened(samples if x.dim() == rank + 2 else samples[0]).split(1, -1)
     # In two dimensions, PyTorch lists the width's sample first.
     each = x.shape[-rank:], sizes, counts, shifts[::-1] if rank == 2 else shifts
-    return _max_of_windows(x, list(map(window, *each)))
+    return _max_of_windows(x, list(map(window, *each, strict=False)))
 
 
 @decomposes(aten.upsample_bicubic2d.default)

@@ -29,7 +29,8 @@ def _window(
     if length <= 1:
         return torch.ones(length, dtype=dtype)
     positions = torch.arange(length, dtype=torch.float64) * 2 / (length - 1 + periodic) - 1
-    return shape(positions, *parameters).to(dtype)
+    named = {name: options[name] for name in ("alpha", "beta") if name in options}
+    return shape(positions, *parameters, **named).to(dtype)
 
 
 def _hamming(x: Tensor, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
@@ -44,14 +45,17 @@ def _kaiser(x: Tensor, beta: float = 12.0) -> Tensor:
     return (beta * (1 - x * x).sqrt()).i0() / x.new_full((), beta).i0()
 
 
-for _packet, _shape in {
-    aten.bartlett_window: lambda x: 1 - x.abs(),
-    aten.blackman_window: _blackman,
-    aten.hamming_window: _hamming,
-    aten.kaiser_window: _kaiser,
-}.items():
+WINDOWS = {
+    "bartlett_window": partial(_window, lambda x: 1 - x.abs()),
+    "blackman_window": partial(_window, _blackman),
+    "hamming_window": partial(_window, _hamming),
+    "hann_window": partial(_window, partial(_hamming, alpha=0.5, beta=0.5)),
+    "kaiser_window": partial(_window, _kaiser),
+}
+for _name in WINDOWS.keys() - {"hann_window"}:  # PyTorch has a rule for that one.
+    _packet = getattr(aten, _name)
     _overloads = (getattr(_packet, name) for name in _packet.overloads() if "out" not in name)
-    decomposes(*_overloads)(partial(_window, _shape))
+    decomposes(*_overloads)(WINDOWS[_name])
 
 
 def _centred(window: Tensor | None, length: int | None, n_fft: int, dtype: torch.dtype) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor, linalg
 from rushlight.exir.decompositions.table import aten, decomposes
 
 
-def _identity(x: Tensor, rows: int, columns: int) -> Tensor:
+def _identity(x: Tensor, rows: int, columns: int | torch.SymInt) -> Tensor:
     return torch.eye(rows, columns, dtype=x.dtype).expand(*x.shape[:-2], rows, columns)
 
 
 # PyTorch checks for failure in an operator with no result. These have the factorisation check.
-@decomposes(aten.linalg_cholesky.default, aten.cholesky.default)
+@decomposes(aten.linalg_cholesky.default)
 def _cholesky(x: Tensor, upper: bool = False) -> Tensor:
     return linalg.cholesky_ex(x, upper=upper, check_errors=True)[0]
 

@@ -1,19 +1,17 @@
 """The table of operators that export rewrites as others."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 
-def decomposes(*operators: OpOverload) -> Callable[[F], F]:
+def decomposes[F: Callable[..., Any]](*operators: OpOverload) -> Callable[[F], F]:
     """The function takes the operator's arguments. Returning `NotImplemented` keeps the call."""
 
     def register(function: F) -> F:

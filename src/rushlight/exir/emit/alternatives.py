@@ -39,7 +39,7 @@ class Alternatives:
         self._coverages = list(map(coverage_of, traces))
         self._declaration = self._coverages[0].declaration
         self._examples: list[Any] = [node.meta.get("val") for node in graphs.user_inputs(traces[0])]
-        self.sizes = list(map(shapes.Sizes, traces, self._coverages))
+        self.sizes = list(map(shapes.Sizes, traces, self._coverages, strict=True))
         self.symbols = self._declaration.ranges
         self.inputs = list(map(self._info, range(len(self._examples))))
 

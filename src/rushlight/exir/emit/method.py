@@ -197,15 +197,14 @@ class MethodEmitter:
         if target is aten._assert_scalar.default:
             return self.check(*self._lookup(node.args))
         if boxed.needs_boxing(target, node.args, node.meta.get("val")):
-            return boxed.emit_boxed(self.builder, target, self._lookup(node.args), node.meta["val"])
+            args = self._lookup(node.args)
+            return self._bounded(
+                boxed.emit_boxed(self.builder, target, args, node.meta["val"]), node
+            )
         if scalars.is_scalar_operation(target):
             args = self._lookup(node.args)
             result = scalars.emit_scalar_operation(self.builder, target, args, node.meta["val"])
-            if target in scalars.ROUNDINGS:
-                return scalars.emit_bounds(
-                    self.builder, result, *self._sizes.bounds(node.meta["val"])
-                )
-            return result
+            return self._bounded(result, node) if target in scalars.ROUNDINGS else result
         # A result needs memory of its own: write-backs and the next call reuse its source's.
         aliases = self._config.remove_view_copy and node not in self._results
         if target is aten.view_copy.default and aliases:
@@ -213,6 +212,9 @@ class MethodEmitter:
         if isinstance(target, OpOverload):
             return self._kernel(node, target)
         raise UnsupportedError(f"the Python function {getattr(target, '__name__', target)}")
+
+    def _bounded(self, number: Slot, node: Node) -> Slot:
+        return scalars.emit_bounds(self.builder, number, *self._sizes.bounds(node.meta["val"]))
 
     def _kernel(self, node: Node, functional: OpOverload) -> Any:
         example = node.meta.get("val")

@@ -82,7 +82,7 @@ def emit_scalar_operation(plan: PlanBuilder, target: Any, args: Any, example: An
 
 
 def emit_bounds(plan: PlanBuilder, number: Slot, least: int | None, greatest: int | None) -> Slot:
-    """The same number, clamped to its range. A compiler cannot bound one that came from a float."""
+    """The same number, clamped to its range. The compiler cannot bound a root or a rounding."""
     if least is not None:
         number = _prim(plan, "sym_max", number, least)
     return number if greatest is None else _prim(plan, "sym_min", number, greatest)

@@ -31,7 +31,7 @@ def _serialisable(tree: pytree.TreeSpec) -> pytree.TreeSpec:
     candidate = pytree.TreeSpec(tree.type, tree.context, children)
     try:
         pytree.treespec_dumps(candidate)
-    except (NotImplementedError, TypeError, RuntimeError):
+    except NotImplementedError, TypeError, RuntimeError:
         if dataclasses.is_dataclass(tree.type) and isinstance(tree.context[0], list):
             return pytree.TreeSpec(dict, tree.context[0], children)
         return pytree.TreeSpec(tuple, None, children)

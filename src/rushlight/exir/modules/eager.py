@@ -18,6 +18,7 @@ from rushlight.exir.examples import Example
 from rushlight.exir.modules.attributes import StateAttributes, is_like, unknown_numbers
 from rushlight.exir.modules.snapshot import Attribute, Snapshot, left_as_it_was
 from rushlight.exir.ranges.equivalence import listing
+from rushlight.exir.unchecked_kernels import CheckingBounds
 
 Capture = Callable[[], ExportedProgram]
 Run = Callable[[Example], list[Any]]
@@ -58,7 +59,8 @@ class EagerModule:
     def _call(self, example: Example) -> list[Any]:
         inputs = example.copies()
         args, kwargs = example.tree.unflatten(inputs)
-        results = pytree.tree_leaves(self.module(*args, **kwargs))
+        with CheckingBounds():
+            results = pytree.tree_leaves(self.module(*args, **kwargs))
         # A later call may change a result that is also state.
         return [*pytree.tree_map_only(torch.Tensor, torch.clone, results), *inputs]
 
@@ -206,7 +208,9 @@ def _holds_numbers(attribute: Attribute) -> bool:
 
 
 def _agree(actual: list[Any], expected: list[Any]) -> bool:
-    return len(actual) == len(expected) and not any(map(agreement.departure, actual, expected))
+    return len(actual) == len(expected) and not any(
+        map(agreement.departure, actual, expected, strict=True)
+    )
 
 
 def _cannot_keep(path: str, detail: str = "") -> ExportError:

@@ -62,7 +62,7 @@ class Snapshot:
 
         def differs(attribute: Attribute) -> bool:
             (old, old_tree), (new, tree) = self.values.get(attribute.path, absent), attribute.flat()
-            return tree != old_tree or not all(map(self._is_same, old, new))
+            return tree != old_tree or not all(map(self._is_same, old, new, strict=True))
 
         return list(filter(differs, attributes_of(self._module)))
 

@@ -42,7 +42,7 @@ class Coverage:
     def attach(self, program: ExportedProgram) -> None:
         program.graph_module.meta[_KEY] = self
 
-    def __deepcopy__(self, memo: Any) -> "Coverage":
+    def __deepcopy__(self, memo: Any) -> Coverage:
         return self
 
 

@@ -93,7 +93,7 @@ def whole(limit: Any) -> int:
 def declared_by(program: ExportedProgram) -> Declaration:
     """For a program that the user traced, whose ranges are what that tracing left of them."""
     declaration = Declaration(graphs.input_names(program))
-    traced = {
+    traced: dict[Axis, Any] = {
         Axis(position, dim): size
         for position, node in enumerate(graphs.user_inputs(program))
         for dim, size in dynamic_sizes(node.meta.get("val"))

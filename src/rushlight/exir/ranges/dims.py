@@ -170,7 +170,7 @@ class Dims:
         declaration = self.declaration
         limits, axis = declaration.ranges[symbol], declaration.axes_of(symbol)[0]
         size = traced.traced[axis]
-        if limits.maximum == LARGEST and axis.dim is not None and isinstance(size, torch.SymInt):
+        if limits.maximum == LARGEST and axis.dim is not None and hasattr(size, "node"):
             greatest = whole(size.node.shape_env.bound_sympy(size.node.expr).upper)
             value = declaration.value_of(symbol, {axis: greatest})
             declaration.ranges[symbol] = Range(limits.minimum, value)

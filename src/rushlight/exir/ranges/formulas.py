@@ -31,7 +31,7 @@ class InputSizes:
                 self._meanings.setdefault(symbol, FloorDiv(axis.symbol - offset, scale))
 
     @classmethod
-    def of_program(cls, program: ExportedProgram, axes: Iterable[Axis]) -> "InputSizes":
+    def of_program(cls, program: ExportedProgram, axes: Iterable[Axis]) -> InputSizes:
         return cls([node.meta.get("val") for node in graphs.user_inputs(program)], axes)
 
     def formula(self, value: Any) -> Any:

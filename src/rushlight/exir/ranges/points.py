@@ -108,7 +108,7 @@ class Points:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, chosen: np.ndarray) -> "Points":
+    def __getitem__(self, chosen: np.ndarray) -> Points:
         columns = {axis: column[chosen] for axis, column in self.columns.items()}
         return Points(self.declaration, columns, self.is_complete)
 
@@ -119,7 +119,7 @@ class Points:
         columns = {axis.symbol: column for axis, column in self.columns.items()}
         return np.broadcast_to(evaluate(formula, columns), len(self))
 
-    def all_for(self, formula: sympy.Basic) -> "Points | None":
+    def all_for(self, formula: sympy.Basic) -> Points | None:
         """Points that show all that a formula does in the whole range, unless they are too many."""
         return self if self.is_complete else every_point_for(self.declaration, formula)
 

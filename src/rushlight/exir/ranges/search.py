@@ -18,6 +18,7 @@ from rushlight.errors import Error, ExportError, ExportWarning
 from rushlight.exir import places, tracing
 from rushlight.exir.examples import AxisSizes
 from rushlight.exir.ranges.coverage import divide, whole_range
+from rushlight.exir.ranges.empties import drop_empty_work
 from rushlight.exir.ranges.equivalence import listing
 from rushlight.exir.ranges.points import Points, describe, points_of
 from rushlight.exir.ranges.programs import is_promised
@@ -148,7 +149,7 @@ class _Search:
         """Whether there are too many traces, or will be at the rate of the last few."""
         left = MOST_TRACES - len(self._gains)
         is_size_by_size = len(self._gains) >= 6 and max(self._gains[-6:]) <= 1
-        return left <= 0 or (is_size_by_size and self.open.sum() > left)
+        return left <= 0 or (is_size_by_size and int(self.open.sum()) > left)
 
     def too_many(self, sizes: AxisSizes) -> ExportError:
         last = list(self._claims.values())[-1][0]
@@ -169,6 +170,8 @@ class _Search:
             record = replace(record, example=trace.example, alternative_to=name if number else None)
             for program in filter(None, (trace.program, trace.edge)):
                 record.attach(program)
+                if any(size == 0 for size in trace.example.values()):
+                    drop_empty_work(program)
         return [Traced(trace.program, trace.edge) for trace in self._claims]
 
     def _report(self, final: Any) -> None:

@@ -39,7 +39,7 @@ class Tracer:
         self.obstacle = ""
         """The line that could be traced only with all sizes fixed."""
 
-    def first(self) -> "Attempt":
+    def first(self) -> Attempt:
         """The trace that the others are alternatives to. It completes the declaration."""
         attempt = self.attempt(self.dims.general_sizes())
         try:
@@ -55,7 +55,7 @@ class Tracer:
         attempt.sizes = {axis: attempt.sizes[axis] for axis in self.declaration.extents}
         return attempt
 
-    def attempt(self, sizes: AxisSizes) -> "Attempt":
+    def attempt(self, sizes: AxisSizes) -> Attempt:
         return Attempt(self, sizes)
 
     def must_vary(self) -> Collection[Axis]:
@@ -184,7 +184,7 @@ class Attempt:
             result = make_fake_inputs(*args, **kwargs)
             self._inputs, first = pytree.tree_leaves(result[1:3]), dict[Any, Any]()
             for axis in self.sizes:
-                if isinstance(size := axis.size_in(self._inputs), torch.SymInt):
+                if hasattr(size := axis.size_in(self._inputs), "node"):
                     ranges, limits = size.node.shape_env.var_to_range, declaration.range_of(axis)
                     known = ranges[size.node._expr]
                     least = max(limits.minimum, known.lower)

@@ -168,7 +168,7 @@ class Witnesses:
                 actual = GraphRun(self._edge)(example)
             except Exception:
                 return self._blamed(example)
-            departures = map(agreement.departure, actual, expected)
+            departures = map(agreement.departure, actual, expected, strict=True)
             departing = {n: far for n, far in enumerate(departures) if far}
             is_wrong = departing and agreement.unexplained(self._edge, [example], departing)
             return self._blamed(example) if is_wrong else None

@@ -16,8 +16,17 @@ import dataclasses
 from enum import Enum, IntEnum, auto
 from functools import cache
 from itertools import count
-from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    TypeAliasType,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +100,14 @@ def _unwrap(hint: Any) -> tuple[list[Any], list[Any]]:
     marks: list[Any] = []
     if get_origin(hint) is Annotated:
         hint, *marks = get_args(hint)
-    return list(get_args(hint)) if get_origin(hint) in (Union, UnionType) else [hint], marks
+    return _choices(hint), marks
+
+
+def _choices(hint: Any) -> list[Any]:
+    if isinstance(hint, TypeAliasType):
+        return _choices(hint.__value__)
+    is_union = get_origin(hint) is Union
+    return [each for part in get_args(hint) for each in _choices(part)] if is_union else [hint]
 
 
 def _storage(types: list[Any], marks: list[Any]) -> tuple[Kind, str, Any]:

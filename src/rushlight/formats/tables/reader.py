@@ -2,19 +2,18 @@
 
 import struct
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from rushlight.errors import FormatError
 from rushlight.formats.tables.declaration import Field, Kind, fields_of
 
-T = TypeVar("T")
 Getter = Callable[[int], Any]  # from a table's position to the value of one of its fields
 
 _signed = struct.Struct("<i").unpack_from
 _unsigned = struct.Struct("<I").unpack_from
 
 
-def read_root(table: type[T], data: memoryview, name: str) -> T:
+def read_root[T](table: type[T], data: memoryview, name: str) -> T:
     """Parse `data`, whose root is a `table`. Errors call it `name`."""
     reader = _Reader(data, name)
     reader.claim(0, 4)
@@ -49,7 +48,7 @@ class _Reader:
         if self.allowance < 0:
             raise self.damaged("its tables refer to the same bytes over and over")
 
-    def table(self, table: type[T], position: int) -> T:
+    def table[T](self, table: type[T], position: int) -> T:
         self.claim(position, 4)
         key = table, position - _signed(self.data, position)[0]
         extent, getters = self.layouts.get(key) or self.layout(*key)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from rushlight.formats.schema import Buffer
 from rushlight.formats.tables.declaration import Float32, Int32, Kind, Slot, UInt32, UInt64, Width
@@ -67,7 +67,7 @@ class PerChannelGroup:
     start: ScalesStart = None
 
 
-Parameters: TypeAlias = PerChannel | PerTensor | PerTokenDynamic | PerChannelGroup
+type Parameters = PerChannel | PerTensor | PerTokenDynamic | PerChannelGroup
 
 
 @dataclass

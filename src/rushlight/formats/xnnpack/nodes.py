@@ -1,7 +1,6 @@
 """The tables of XNNPACK's operations. Pictures are [batch, height, width, channels]."""
 
 from dataclasses import dataclass, fields
-from typing import TypeAlias
 
 from rushlight.formats.tables.declaration import Float32, UInt32
 
@@ -217,7 +216,7 @@ class Concatenate4(Concatenate): ...
 class Concatenate5(Concatenate): ...
 
 # In the order of their tags, from 1.
-Operation: TypeAlias = (
+type Operation = (
     Add | FullyConnected | Softmax | Sigmoid | StaticTranspose | Clamp | Conv2d | Div
     | StaticResizeBilinear2D | StaticConstantPad | AvgPooling2d | Minimum | DepthwiseConv2d
     | MaxPooling2d | Multiply | Subtract | Floor | Convert | GlobalAvgPooling2d | StaticReshape

@@ -4,7 +4,6 @@ import enum
 import inspect
 import json
 import re
-import types
 import typing
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -96,7 +95,7 @@ def _schema(hint: Any) -> Schema:
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is Any:
         return {}
-    if origin in (typing.Union, types.UnionType):
+    if origin is typing.Union:
         return _union(arguments)
     if origin is Literal:
         return _choice(arguments)

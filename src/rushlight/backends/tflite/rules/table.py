@@ -6,12 +6,11 @@ integers: `builder.wanted` tells them apart.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
 
 
@@ -30,7 +29,7 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 
 
-def rule(*operators: OpOverload, **traits: bool) -> Callable[[F], F]:
+def rule[F: Callable[..., Any]](*operators: OpOverload, **traits: bool) -> Callable[[F], F]:
     def register(write: F) -> F:
         RULES.update(dict.fromkeys(operators, Rule(write, **traits)))
         return write

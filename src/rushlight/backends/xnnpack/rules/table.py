@@ -6,12 +6,11 @@ rule runs to the end.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
 
-F = TypeVar("F", bound=Callable[..., Any])
 aten = torch.ops.aten
 
 
@@ -26,7 +25,9 @@ class Rule(NamedTuple):
 RULES: dict[Any, Rule] = {}
 
 
-def rule(*operators: OpOverload, whole: bool = False, free: bool = False) -> Callable[[F], F]:
+def rule[F: Callable[..., Any]](
+    *operators: OpOverload, whole: bool = False, free: bool = False
+) -> Callable[[F], F]:
     def register(write: F) -> F:
         RULES.update(dict.fromkeys(operators, Rule(write, whole, free)))
         return write

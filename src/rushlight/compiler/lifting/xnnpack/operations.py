@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rushlight.compiler.ir.expression import where
 from rushlight.compiler.ir.graph import Tensor
@@ -38,8 +38,6 @@ from rushlight.compiler.operators.views import (
 from rushlight.compiler.operators.windows import channels_first, channels_last
 from rushlight.formats.xnnpack import nodes
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 class _Meaning(NamedTuple):
     function: Callable[..., Tensor | list[Tensor]]
@@ -58,7 +56,7 @@ def evaluate(operation: nodes.Operation, operands: list[Tensor | None]) -> list[
     return result if isinstance(result, list) else [result]
 
 
-def _means(*kinds: type, flags: int = 0) -> Callable[[F], F]:
+def _means[F: Callable[..., Any]](*kinds: type, flags: int = 0) -> Callable[[F], F]:
     def register(function: F) -> F:
         _MEANINGS.update(dict.fromkeys(kinds, _Meaning(function, flags)))
         return function
