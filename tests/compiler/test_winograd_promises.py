@@ -104,6 +104,7 @@ EXACT = {
     "full": lambda s: s != 288,
     "less": lambda s: s < 288,
     "greater": lambda s: s > 96,
+    "unlike softplus": lambda s: torch.where(s >= 288, s, s.log1p()),
     "sign": lambda s: (s - 96).sign(),
     "bool": lambda s: (s - 288).bool(),
     "integer": lambda s: s.int(),

@@ -45,8 +45,8 @@ class AddBecomesMul(ExportPass):
 
 def test_the_edge_graph_is_functional_with_views_as_copies_and_runs():
     def function(x):
-        a, b = (x * x).add_(x).split(1)
-        return a.view(3, 1).t() + b
+        a, b = (x * x).split(1)
+        return (a.view(3, 1).t() + b).add_(a)
 
     original = exported(function, X)
     before = str(original.graph)

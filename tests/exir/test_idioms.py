@@ -1,6 +1,7 @@
 """Code written for ExecuTorch, with only its imports changed."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -139,3 +140,16 @@ def test_a_scalar_type_can_be_its_number():
     tensor = make_tensor([2], [1.5, 2], dtype=6)
     assert tensor.dtype is schema.ScalarType.FLOAT
     assert tensor.numpy().tolist() == [1.5, 2]
+
+
+def test_a_finished_program_can_be_copied_until_its_weights_change():
+    for _ in range(3):  # Memory that is freed twice shows only in later turns.
+        module = nn.Linear(3, 2)
+        program = rushlight.export(module, (X,), verify=False)
+        duplicate, expected = copy.deepcopy(program), module(X).detach()
+        module.weight.data.mul_(2)
+        with pytest.raises(rushlight.Error, match="weight has changed"):
+            copy.deepcopy(program)
+        assert_same(rushlight.load(duplicate.buffer)(X), expected)
+        del program, duplicate
+        gc.collect()

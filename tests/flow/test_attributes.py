@@ -1,8 +1,11 @@
 """What a module writes outside its buffers is kept, or refused by name."""
 
 import copy
+import random
+from collections import deque
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from exir.support import assert_same
@@ -160,9 +163,28 @@ def listed(self, x):
     return sum(self.kept)
 
 
+def previous_frame(self, x):
+    previous, self.kept = self.kept, x.to(torch.uint8) * 0
+    return self.kept if previous is None else self.kept - previous
+
+
+def smoothed_choice(self, x):
+    self.kept = x if self.kept is None else 0.9 * self.kept + 0.1 * x
+    return self.kept.argmax()
+
+
+def once_the_window_is_full(self, x):
+    self.kept.append(x)
+    return sum(self.kept) if len(self.kept) == 5 else x
+
+
 @pytest.mark.parametrize(
     ("forward", "first"),
     [
+        (previous_frame, None),
+        (smoothed_choice, None),
+        (once_the_window_is_full, deque(maxlen=5)),
+        (only_after_many_calls, np.int64(0)),
         (scaled, 0),
         (scaled, 0.5),
         (only_after_many_calls, 0),
@@ -176,7 +198,79 @@ def test_what_a_file_cannot_keep_is_refused_by_name(forward, first):
     inner = module_of(forward, kept=copy.copy(first))
     with pytest.raises(ExportError, match=r"changes self\.0\.kept when it is called"):
         rushlight.export(nn.Sequential(inner), (X,), verify=False)
-    assert_same(inner.kept, first)
+    assert repr(inner.kept) == repr(first)
+
+
+def test_a_counter_of_the_class_is_refused():
+    module = module_of(only_after_many_calls)
+    type(module).kept = 0
+    with pytest.raises(ExportError, match=r"self\.kept"):
+        rushlight.export(module, (X,), verify=False)
+
+
+def test_a_counter_that_only_logs_is_left_out():
+    def forward(self, x):
+        self.stats["calls"] += 1
+        if self.stats["calls"] % 1000 == 0:
+            print("a thousand more")
+        return x * self.stats["scale"]
+
+    assert_same_calls(module_of(forward, stats={"calls": 0, "scale": 2}))
+
+
+ROWS = ({0: torch.export.Dim("rows", min=1, max=8)},)
+
+
+def test_what_matters_only_between_sizes_is_refused():
+    def forward(self, x):
+        if x.shape[0] > self.seen:
+            self.seen = x.shape[0]
+        return x / self.seen
+
+    with pytest.raises(ExportError, match=r"self\.seen"):
+        rushlight.export(module_of(forward, seen=0), (X,), None, ROWS, verify=False)
+
+
+def test_one_trace_may_write_what_another_reads():
+    def forward(self, x):
+        if x.shape[0] > 1:
+            self.context = x.mean(0)
+            return x * 2
+        return x + self.context
+
+    module = module_of(forward, context=torch.zeros(3), context_state="a name that is taken")
+    model = rushlight.load(rushlight.export(module, (X,), None, ROWS, verify=False).buffer)
+    for x in (torch.randn(n, 3) for n in (1, 4, 1, 2, 1)):
+        assert_same(model(x), module(x))
+
+
+def test_a_write_to_the_callers_container_is_refused():
+    def forward(self, given):
+        given["total"] = given["total"] + given["x"]
+        return given["total"] * 2
+
+    with pytest.raises(ExportError, match=r"replaces args\[0\]\['total'\]"):
+        rushlight.export(module_of(forward), ({"x": X, "total": X * 2},), verify=False)
+
+
+def test_odd_attributes_are_no_obstacle():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class Slotted:
+        __slots__ = ("total",)
+
+    def forward(self, x):
+        self.slotted.total = self.slotted.total + x
+        return self.slotted.total * self.settings.scale
+
+    slotted, circle = Slotted(), {}
+    slotted.total, circle["again"] = X * 1, circle
+    held = {"slotted": slotted, "helper": SimpleNamespace(circle=circle)}
+    module = module_of(forward, settings=Settings(scale=2), **held)
+    model = rushlight.load(rushlight.export(module, (X,)).buffer)
+    for x in torch.randn(3, 2, 3):
+        assert_same(model(x), module(x))
 
 
 def drop_path(self, x):
@@ -196,7 +290,26 @@ def test_a_layer_that_draws_only_in_training_is_refused(layer):
     assert_same(rushlight.load(rushlight.export(model.eval(), (X,)).buffer)(X), model(X))
 
 
+def layer_drop(self, x):
+    return x if self.training and random.random() < 0.1 else x * 2
+
+
+def scaled_noise(self, x):
+    return x + torch.randn_like(x) * (0.1 if self.training else 0)
+
+
+def dropped_by_a_tensor(self, x):
+    return x if self.training and torch.rand([]) < 0.1 else x * 2
+
+
+@pytest.mark.parametrize("forward", [layer_drop, scaled_noise, dropped_by_a_tensor])
+def test_other_signs_of_training_mode(forward):
+    with pytest.raises(ExportError, match=r"training mode.*model\.eval\(\)"):
+        rushlight.export(module_of(forward).train(), (X,), verify=False)
+
+
 def test_a_model_that_always_draws_needs_no_eval():
     module = module_of(lambda self, x: x + torch.randn_like(x)).train()
+    module.train = None  # It may do more than set a flag, such as merge weights.
     model = rushlight.load(rushlight.export(module, (X,)).buffer)
     assert not torch.equal(model(X), model(X))

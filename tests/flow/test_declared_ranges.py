@@ -6,6 +6,7 @@ import random
 import warnings
 from math import sqrt
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,7 @@ ON_ROWS = {
     "any": lambda x: x.mean(0) if rows(x) > 0 else x.new_zeros(3),
     "truth": lambda x: x.sum() / x.numel() if x.numel() else x.sum(),
     "length": lambda x: x * 2 if len(x) == 1 else x / max(len(x), 1),
+    "at least one": lambda x: x.sum(0) / max(rows(x), 1) + min(rows(x), 1) + abs(rows(x) - 1),
     "squeeze": lambda x: x.squeeze(0).softmax(0),
     "squeeze all": lambda x: x[None].squeeze(),
     "parity": lambda x: x + 1 if rows(x) % 2 else x[::2] - 1,
@@ -109,6 +111,7 @@ ARITHMETIC = {
     "ceil": lambda x: F.pad(x, (0, math.ceil(size(x) / 4) * 4 - size(x))),
     "roots": lambda x: x[:, : int(size(x) ** 0.5)] / math.sqrt(size(x)) / sqrt(size(x)),
     "logarithms": lambda x: x * math.log(size(x)) + float(len(x[0])),
+    "numpy": lambda x: x / np.sqrt(size(x)),
     "divmod": lambda x: x[:, : divmod(size(x), 4)[0]],
     "a remainder": lambda x: F.pad(x, (0, (8 - size(x) % 8) % 8))[:, : size(x)],
     "next power of two": lambda x: F.pad(x, (0, 2 ** math.ceil(math.log2(size(x))) - size(x))),
@@ -175,6 +178,25 @@ def test_hints_that_an_operator_ties_become_one_dimension():
     model = rushlight.load(export(torch.add, (torch.ones(3), torch.ones(3)), hint, hint).buffer)
     with pytest.raises(InputError, match="size 4 on axis 0, but must be 5"):
         model(torch.ones(5), torch.ones(4))
+
+
+def test_hints_are_tied_though_eager_code_passes_over_one():
+    def function(x, mask):
+        return x * mask if torch.compiler.is_exporting() or not mask.all() else x
+
+    hint = {0: Dim.DYNAMIC(max=6)}
+    with warnings.catch_warnings(action="error", category=ExportWarning):
+        program = export(function, (torch.randn(1), torch.tensor([True])), hint, hint)
+    assert not branches(program)
+
+
+def test_a_size_that_fails_takes_no_others_with_it():
+    def function(x):
+        return x * {2: 1.0, 4: 2.0, 6: 3.0}[rows(x)]
+
+    with pytest.warns(ExportWarning, match="is 3 or 5"):
+        program = export(function, (torch.ones(4),), {0: Dim("n", min=2, max=6)})
+    assert_right(program, function, [(torch.randn(n),) for n in (2, 4, 6)])
 
 
 def test_python_may_branch_on_an_integer_input():

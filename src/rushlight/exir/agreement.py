@@ -50,15 +50,22 @@ def departure(actual: Any, expected: Any) -> float:
     return float((errors.nan_to_num(1).clamp(max=1) - tolerance).relu().norm())
 
 
-def is_like(actual: Any, expected: torch.Tensor) -> bool:
-    same_type = torch.is_tensor(actual) and actual.dtype == expected.dtype
-    return same_type and actual.shape == expected.shape
+def departures(actual: list[Any], expected: list[Any]) -> dict[int, float]:
+    """By the position of each result that does not agree."""
+    found = enumerate(map(departure, actual, expected, strict=True))
+    return {position: far for position, far in found if far}
+
+
+def is_like(actual: Any, expected: Any) -> bool:
+    """Whether both are tensors, of one type and shape."""
+    are_tensors = torch.is_tensor(actual) and torch.is_tensor(expected)
+    return are_tensors and actual.dtype == expected.dtype and actual.shape == expected.shape
 
 
 def unexplained(
     edge: ExportedProgram,
     calls: Sequence[Example],
-    departures: dict[int, float],
+    departing: dict[int, float],
     noise: float = FLOAT32_NOISE,
 ) -> list[int]:
     """Which results of the last call depart by more than chance or small errors would make them.
@@ -66,16 +73,17 @@ def unexplained(
     No fixed tolerance fits a difference that cancels, a threshold or a very deep network, so this
     measures how far each result moves when the program's arithmetic is disturbed.
     """
-    left = {n: far for n, far in departures.items() if n not in unspecified_results(edge)}
+    unspecified = unspecified_results(edge)
+    left = {n: far for n, far in departing.items() if n not in unspecified}
     try:
-        clean = _last_results(GraphRun(edge), calls)
+        clean = last_results(GraphRun(edge), calls)
     except Exception:
         return list(left)
     for seed in range(_SEEDS):
         for signed in (noise, -noise):
             if left:
                 with suppress(Exception):  # The errors tripped one of the model's own checks.
-                    noisy = _last_results(NoisyRun(edge, signed, seed), calls)
+                    noisy = last_results(NoisyRun(edge, signed, seed), calls)
                     left = {
                         n: far
                         for n, far in left.items()
@@ -84,7 +92,7 @@ def unexplained(
     return list(left)
 
 
-def _last_results(run: GraphRun, calls: Sequence[Example]) -> list[Any]:
+def last_results(run: GraphRun, calls: Sequence[Example]) -> list[Any]:
     return [run(example) for example in calls][-1]
 
 

@@ -94,5 +94,6 @@ class Loans:
                 raise _changed(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a program owns its bytes."""
+        """A copy of a program owns its bytes, so they must still be the exported ones."""
+        self.require_unchanged()
         return Loans, ()

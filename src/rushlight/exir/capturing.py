@@ -1,6 +1,7 @@
 """What `rushlight.export` is given, as traced programs."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from rushlight.exir import randomness, tracing
 from rushlight.exir.examples import Example
 from rushlight.exir.methods import by_method
 from rushlight.exir.modules.eager import EagerModule
+from rushlight.exir.modules.state_finder import MoreState, StateFinder
 from rushlight.exir.ranges.coverage import first_traces
 from rushlight.exir.ranges.search import cover
 from rushlight.exir.ranges.tracer import Tracer
@@ -63,10 +65,11 @@ def capture(
 def _of_module(
     module: EagerModule, example: Example, dynamic_shapes: Any, progress: Callable[[str], None]
 ) -> Captured:
-    captured = Captured({}, {}, module, example)
-    for number, traced in enumerate(
-        cover(Tracer(module, example, dynamic_shapes), "forward", progress)
-    ):
+    captured, finder, traces = Captured({}, {}, module, example), StateFinder(module), None
+    while traces is None:
+        with suppress(MoreState):
+            traces = cover(Tracer(finder, example, dynamic_shapes), "forward", progress)
+    for number, traced in enumerate(traces):
         name = f"forward, trace {number + 1}" if number else "forward"
         captured.programs[name] = traced.program
         if traced.edge:

@@ -83,6 +83,10 @@ class Example:
 
         return Example(pytree.tree_map_only(torch.Tensor, vary, self.leaves), self.tree)
 
+    def repeated(self) -> list[Example]:
+        """Three calls with different values, as state shows only in later ones."""
+        return [self, self.varied(seed=1), self.varied(seed=2)]
+
     def attempts_at(self, sizes: AxisSizes, part: int = 0) -> Iterator[Example]:
         """Inputs of those sizes. Integers may be lengths or indices, which must shrink as well."""
         resized = self.resized(sizes, part)

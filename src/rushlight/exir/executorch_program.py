@@ -1,5 +1,6 @@
 """A finished program, and writing it to files."""
 
+import copy
 import functools
 import os
 import pprint
@@ -82,6 +83,14 @@ class ExecutorchProgramManager(Methods):
         self._emitter_output = move_out(emission.output, self._configured_tags())
         delegates = lowered_modules_of(execution_programs.values())
         self._loans = [emission.storage.loans, *(each.loans for each in delegates)]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ExecutorchProgramManager:
+        """The graphs are shared. A copy of their fake tensors would free memory twice."""
+        for shared in (*self._programs.values(), *self._emission.storage.stored):
+            memo[id(shared)] = shared
+        duplicate = copy.copy(self)
+        vars(duplicate).update(copy.deepcopy(vars(self), memo))
+        return duplicate
 
     @property
     def executorch_program(self) -> schema.Program:

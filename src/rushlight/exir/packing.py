@@ -132,7 +132,7 @@ def _pad_sequence(
     def lengthened(x: Tensor) -> Tensor:
         steps = torch.arange(longest) - (longest - x.shape[0] if padding_side == "left" else 0)
         places = torch.where((steps >= 0) & (steps < x.shape[0]), steps, x.shape[0])
-        return _rows_or(x, places, padding_value)
+        return _rows_or(x.to(sequences[0].dtype), places, padding_value)
 
     return torch.stack(list(map(lengthened, sequences)), 0 if batch_first else 1)
 

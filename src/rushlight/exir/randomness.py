@@ -43,10 +43,14 @@ def refuse_training_mode(nodes: list[Node]) -> None:
     if layers:
         first, *others = layers
         more = f" and {len(others)} more" if others else ""
-        raise ExportError(
-            f"The model is in training mode ({first}{more}). Call model.eval() before exporting, "
-            "and give functional calls such as F.dropout the argument training=self.training."
-        )
+        raise in_training_mode(first + more)
+
+
+def in_training_mode(sign: str) -> ExportError:
+    return ExportError(
+        f"The model is in training mode ({sign}). Call model.eval() before exporting, "
+        "and give functional calls such as F.dropout the argument training=self.training."
+    )
 
 
 def _is_training(arguments: dict[str, Any]) -> bool:

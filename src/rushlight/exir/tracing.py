@@ -39,6 +39,7 @@ def failures_as_export_errors(heading: str) -> Iterator[None]:
         line = places.line_of_error(error)
         where = f"{heading}, at {line}" if line else heading
         cause = _NEEDS_DATA if _needs_data(error) else f"{type(error).__name__}: {error}"
+        cause = cause.partition("\n\nWhile executing")[0]  # The rest is a node of PyTorch's graph.
         raise ExportError(f"{where}: {cause}") from error
 
 
@@ -85,6 +86,13 @@ def example_inputs(
         raise ExportError(
             f"The example inputs must be a tuple, such as (x,), not {type(args).__name__}."
         )
+    try:
+        inspect.signature(module.forward)
+    except NameError as error:
+        raise ExportError(
+            f"PyTorch evaluates the annotations of {type(module).__name__}.forward, but {error}. "
+            "Start its file with `from __future__ import annotations`, or import that name."
+        ) from error
     with failures_as_export_errors(f"The example inputs do not suit {type(module).__name__}"):
         return _unshared((tuple(args), _in_declared_order(module, kwargs or {})))
 

@@ -4,6 +4,7 @@ import ctypes
 import inspect
 import math
 import operator
+from annotationlib import Format
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -258,7 +259,7 @@ class _Loan:
 
 def _needs_argument(function: Callable[..., object]) -> bool:
     try:
-        inspect.signature(function).bind()
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind()
     except TypeError:
         return True
     except ValueError:  # some built-in methods, such as mmap's close, have no signature

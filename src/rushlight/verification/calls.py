@@ -11,13 +11,7 @@ from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.points import evaluate_at
 from rushlight.exir.ranges.witnesses import CHEAP, Concrete
 
-_CALLS = 3
 _LARGE_NUMBER = 1 << 20
-
-
-def repeated(example: Example) -> list[Example]:
-    """The example and then other values, as state would show on later calls."""
-    return [example, *(example.varied(seed) for seed in range(1, _CALLS))]
 
 
 def sizes_of(example: Example, coverage: Coverage) -> dict[Axis, int]:

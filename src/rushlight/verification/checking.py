@@ -1,46 +1,42 @@
 """Calls the file and PyTorch alike, and judges what differs."""
 
-import math
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from rushlight.errors import Error, ExportError, ExportWarning
-from rushlight.exir import ExecutorchProgramManager, agreement, graphs
+from rushlight.exir import ExecutorchProgramManager, agreement, graphs, randomness
 from rushlight.exir.capturing import Captured
 from rushlight.exir.edge import to_edge_program
 from rushlight.exir.examples import Example
 from rushlight.exir.interpreter import GraphRun
+from rushlight.exir.modules.eager import Run
 from rushlight.exir.ranges.coverage import coverage_of, traces_of
 from rushlight.runtime import Model
-from rushlight.verification import calls, layers
+from rushlight.verification import calls, layers, quantized, wording
 from rushlight.verification.loading import loaded
 from rushlight.verification.running import file_run
 
-Programs = dict[str, ExportedProgram]
-Run = Callable[[Example], list[Any]]
+type Programs = dict[str, ExportedProgram]
 
-_HOPELESS = 0.5
-"""A quantized result with a relative error above this is looked into."""
-_ORDINALS = "", " on the second call", " on the third call"
+_WAY_OUT = "To export it all the same, pass verify=False."
 
 
 def verify(
-    program: ExecutorchProgramManager, captured: Captured, quantized: Programs | None = None
+    program: ExecutorchProgramManager, captured: Captured, rounded: Programs | None = None
 ) -> dict[str, float]:
     """Raise `ExportError` where the file is wrong.
 
-    For a quantized one, the result is the greatest relative error of each float result.
+    `rounded` are the programs as quantized, if they are. The result is then the greatest
+    relative error of each float result.
     """
     model, errors = loaded(program), dict[str, float]()
     for name in captured.methods:
-        check = _MethodCheck(name, program, captured, quantized, model)
+        check = _MethodCheck(name, program, captured, rounded, model)
         check.run()
         prefix = f"{name}: " if len(captured.methods) > 1 else ""
         errors |= {prefix + result: error for result, error in check.errors.items()}
@@ -53,16 +49,17 @@ class _MethodCheck:
         name: str,
         program: ExecutorchProgramManager,
         captured: Captured,
-        quantized: Programs | None,
+        rounded: Programs | None,
         model: Model | None,
     ) -> None:
         self._name, self._module, self._model = name, captured.module, model
         self._lowered = list(traces_of(name, program._programs).values())
         names = list(traces_of(name, program._programs))
         self._traces = [captured.programs[each] for each in names]
-        self._quantized = quantized and [quantized[each] for each in names]
+        self._quantized = rounded and [rounded[each] for each in names]
         self._example = captured.example or Example.of_program(self._traces[0])
         self._coverage = coverage_of(self._lowered[0])
+        self._input_names = self._coverage.declaration.input_names
         self._has_state = any(graphs.mutated_names(each) for each in self._lowered)
         delegates = {d.id for p in program.executorch_program.execution_plan for d in p.delegates}
         # Another runtime's arithmetic may be as coarse as float16. XNNPACK's we do ourselves.
@@ -74,7 +71,7 @@ class _MethodCheck:
     def run(self) -> None:
         if self._model is None and self._module is None:
             return
-        if not self._check(calls.repeated(self._example)) and self._module:
+        if not self._check(self._example.repeated()) and self._module:
             message = (
                 "PyTorch fails on the example inputs, so they could not be used to check the file."
             )
@@ -117,19 +114,20 @@ class _MethodCheck:
     ) -> None:
         is_file = not isinstance(run, GraphRun)
         for count, (example, wanted) in enumerate(zip(sequence, expected, strict=True), 1):
-            history, occasion = sequence[:count], _ORDINALS[count - 1] + self._where(example)
+            history = sequence[:count]
+            occasion = wording.occasion(self._name, self._input_names, history)
             try:
                 actual = run(example)
             except Exception as error:
                 return self._failed(error, f"{subject} fails{occasion}", example, number)
             if len(actual) != len(wanted):
                 raise ExportError(
-                    f"{subject} gives another number of results than PyTorch{occasion}."
+                    f"{subject} gives another number of results than PyTorch{occasion}. {_WAY_OUT}"
                 )
             if is_file and self._quantized:
                 wrong = self._badly_quantized(number, history, actual, wanted)
             else:
-                wrong = self._departing(self._traces[number], history, actual, wanted)
+                wrong = self._departing(number, history, actual, wanted)
             if wrong:
                 label = self._label(wrong[0], len(wanted))
                 lowered = self._lowered[number] if is_file else None
@@ -138,8 +136,8 @@ class _MethodCheck:
                 )
                 raise ExportError(
                     f"{subject} differs from PyTorch{occasion}: {label} "
-                    f"{_difference(actual[wrong[0]], wanted[wrong[0]])}. The first layer that "
-                    f"departs is {layer}. To export it all the same, pass verify=False."
+                    f"{wording.difference(actual[wrong[0]], wanted[wrong[0]])}. "
+                    f"The first layer that departs is {layer}. {_WAY_OUT}"
                 )
         return None
 
@@ -153,98 +151,37 @@ class _MethodCheck:
             is_fault = all(x.numel() for x in example.leaves if torch.is_tensor(x))
         message = f"{heading}, though PyTorch does not: {error}"
         if is_fault:
-            raise ExportError(
-                f"{message}. To export it all the same, pass verify=False."
-            ) from error
+            raise ExportError(f"{message}. {_WAY_OUT}") from error
         warnings.warn(message, ExportWarning, stacklevel=2)
 
     def _departing(
-        self, trace: ExportedProgram, history: list[Example], actual: list[Any], wanted: list[Any]
+        self, number: int, history: list[Example], actual: list[Any], wanted: list[Any]
     ) -> list[int]:
-        departures = map(agreement.departure, actual, wanted, strict=True)
-        departing = {n: far for n, far in enumerate(departures) if far}
-        if not departing:
+        if not (departing := agreement.departures(actual, wanted)):
             return []
-        return agreement.unexplained(self._edge(trace), history, departing, self._noise)
+        return agreement.unexplained(
+            self._edge(self._traces[number]), history, departing, self._noise
+        )
 
     def _badly_quantized(
         self, number: int, history: list[Example], actual: list[Any], wanted: list[Any]
     ) -> list[int]:
-        """Note each result's error. It is a fault only if PyTorch, rounding alike, does better."""
         assert self._quantized
-        count, suspects = len(wanted) - len(history[-1].leaves), dict[int, float]()
-        for n, (ours, theirs) in enumerate(zip(actual[:count], wanted, strict=False)):
-            if torch.is_tensor(theirs) and theirs.is_floating_point() and theirs.numel():
-                error = relative_error(ours, theirs)
-                if error > _HOPELESS:
-                    suspects[n] = error
-                label = self._label(n, len(wanted))
-                self.errors[label] = max(self.errors.get(label, 0), error)
-        if not suspects:
-            return []
-        quantized = self._quantized[number]
-        for n in agreement.unspecified_results(self._edge(self._traces[number])) & suspects.keys():
-            del suspects[n], self.errors[self._label(n, len(wanted))]
-        run = GraphRun(quantized)
-        simulated = [run(example) for example in history][-1]
-        departing = {
-            n: agreement.departure(actual[n], simulated[n])
-            for n, error in suspects.items()
-            if relative_error(simulated[n], wanted[n]) * 10 < error
-        }
-        noise = agreement.FLOAT16_NOISE
-        return (
-            agreement.unexplained(self._edge(quantized), history, departing, noise)
-            if departing
-            else []
-        )
-
-    def _where(self, example: Example) -> str:
-        names = self._coverage.declaration.input_names
-        sizes = [
-            f"{name} {'has the shape ' + str(list(x.shape)) if torch.is_tensor(x) else f'is {x}'}"
-            for name, x in zip(names, example.leaves, strict=True)
-            if torch.is_tensor(x) or type(x) is int
-        ]
-        method = "" if self._name == "forward" else f" in the method {self._name!r}"
-        return method + (f" where {' and '.join(sizes)}" if sizes else "")
+        count, trace = len(wanted) - len(history[-1].leaves), self._traces[number]
+        errors = quantized.relative_errors(actual[:count], wanted[:count])
+        if randomness.random_nodes(trace):
+            unspecified = agreement.unspecified_results(self._edge(trace))
+            errors = {n: error for n, error in errors.items() if n not in unspecified}
+        for position, error in errors.items():
+            label = self._label(position, len(wanted))
+            self.errors[label] = max(self.errors.get(label, 0), error)
+        program = self._quantized[number]
+        return quantized.not_due_to_quantizing(program, history, actual, wanted, errors)
 
     def _label(self, position: int, total: int) -> str:
-        names = self._coverage.declaration.input_names
+        names = self._input_names
         count = total - len(names)
         if position >= count:
             return f"the input {names[position - count]}, after the call,"
         paths = graphs.leaf_paths(self._traces[0].call_spec.out_spec)
         return f"result{paths[position]}" if count > 1 else "the result"
-
-
-def relative_error(actual: Any, expected: torch.Tensor) -> float:
-    """The norm of the error over that of the result less its mean, so no offset flatters it."""
-    if not agreement.is_like(actual, expected):
-        return math.inf
-    finite = expected.isfinite()
-    actual, expected = actual[finite].double(), expected[finite].double()
-    error = float((actual - expected).norm().nan_to_num(math.inf, math.inf))
-    spread = float((expected - expected.mean()).norm()) or float(expected.norm())
-    return error / spread if spread else math.inf if error else 0.0
-
-
-def _difference(actual: Any, expected: Any) -> str:
-    if not torch.is_tensor(actual) or not torch.is_tensor(expected):
-        return f"is {_summary(actual)}, not {_summary(expected)}"
-    if not agreement.is_like(actual, expected):
-        return f"is {_summary(actual)}, not {_summary(expected)}"
-    ours, theirs = (
-        x.to(torch.cdouble if x.is_complex() else torch.double) for x in (actual, expected)
-    )
-    gaps = (ours - theirs).abs().nan_to_num(math.inf, math.inf)
-    gaps[(ours == theirs) | (ours.isnan() & theirs.isnan())] = 0
-    index = tuple(map(int, np.unravel_index(int(gaps.argmax()), gaps.shape)))
-    at = f" at {list(index)}" if index else ""
-    return f"is {actual[index].item():.6g}{at}, not {expected[index].item():.6g}"
-
-
-def _summary(value: Any) -> str:
-    if not torch.is_tensor(value):
-        return repr(value)
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"

@@ -30,7 +30,7 @@ from rushlight.compiler.ir.quantization import (
     number,
     round_within,
 )
-from rushlight.compiler.ir.term import Term, find
+from rushlight.compiler.ir.term import Term
 from rushlight.compiler.language import halves, maths, values
 
 
@@ -51,6 +51,7 @@ class _Need(Flag):
 _Use = tuple[Term | Tensor, _Need]
 
 _PRODUCTS = {DOT, INTEGER_DOT, ATTEND, ATTEND_OR_ZERO}
+_SOFTPLUS_MEETS = 15
 _ORDERINGS = {operator.lt, operator.le, operator.gt, operator.ge}
 _ROUNDINGS = {values.intrinsic}
 """Formulas call it only to round, or to copy a sign."""
@@ -157,8 +158,16 @@ def _is_kink(condition: Expr, *branches: Expr) -> bool:
     value, bound = condition.arguments
     if number(bound) == 0:
         return all(_vanishes(branch, value) for branch in branches)
-    is_softplus = any(arguments_of(maths.log1p, each) for each in find(Apply, branches[1]))
-    return is_softplus or set(branches) == {value, bound}
+    return _is_softplus(value, bound, *branches) or set(branches) == {value, bound}
+
+
+def _is_softplus(scaled: Expr, threshold: Expr, linear: Expr, curved: Expr) -> bool:
+    """`x if beta * x > threshold else log1p(exp(beta * x)) / beta`, whose branches meet."""
+    logarithm, *_ = arguments_of(operator.truediv, curved) or [curved]
+    (power,) = arguments_of(maths.log1p, logarithm) or [None]
+    is_curve = power is not None and arguments_of(maths.exp, power) == (scaled,)
+    is_line = linear is scaled or linear in (arguments_of(operator.mul, scaled) or ())
+    return is_curve and is_line and (number(threshold) or 0) >= _SOFTPLUS_MEETS
 
 
 def _vanishes(expr: Expr, value: Expr) -> bool:

@@ -1,13 +1,16 @@
 """Plain attributes as state. PyTorch traces only buffers as that, and forgets the rest."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from rushlight.errors import ExportError
+from rushlight.exir.agreement import is_like
 from rushlight.exir.modules.snapshot import Attribute, attributes_of
 
 
@@ -24,16 +27,19 @@ class StateAttributes:
     def __contains__(self, path: str) -> bool:
         return path in self._buffers
 
-    def add(self, path: str, leaves: list[Any]) -> None:
+    def add(self, path: str, leaves: list[Any], module: torch.nn.Module) -> None:
         stem = re.sub(r"\W+", "_", path.removeprefix("self.")).strip("_")
+        taken = {name for buffers in self._buffers.values() for name, _ in buffers.values()}
+        numbered = (f"{stem}_state{number or ''}" for number in itertools.count())
+        names = (name for name in numbered if name not in taken and not hasattr(module, name))
         self._buffers[path] = {
-            position: (f"{stem}_state{position or ''}", leaf.detach().clone())
+            position: (next(names), leaf.detach().clone())
             for position, leaf in enumerate(leaves)
             if torch.is_tensor(leaf)
         }
 
     @contextmanager
-    def traced(self, module: torch.nn.Module, refuse: Callable[[str], Exception]) -> Iterator[None]:
+    def traced(self, module: torch.nn.Module) -> Iterator[None]:
         """The buffers stay on the module, so use this where the module is restored afterwards."""
         for buffers in self._buffers.values():
             for name, tensor in buffers.values():
@@ -57,7 +63,9 @@ class StateAttributes:
                 for position, (name, _tensor) in buffers.items():
                     buffer, new = getattr(module, name), leaves[position : position + 1]
                     if not new or not is_like(new[0], buffer):
-                        raise refuse(path)
+                        raise ExportError(
+                            f"The model changes the shape or type of {path}, which is state."
+                        )
                     if new[0] is not buffer:
                         changes.append((buffer, new[0].detach().clone()))
             for buffer, new in changes:
@@ -72,25 +80,3 @@ class StateAttributes:
             module.register_forward_hook(write),
         ):
             yield
-
-
-def is_like(new: Any, old: Any) -> bool:
-    are_tensors = torch.is_tensor(new) and torch.is_tensor(old)
-    return are_tensors and new.dtype == old.dtype and new.shape == old.shape
-
-
-@contextmanager
-def unknown_numbers(module: torch.nn.Module, paths: list[str]) -> Iterator[None]:
-    """Trace with the attributes' numbers as symbols, so that whatever depends on them shows."""
-
-    def unknown(leaf: Any) -> Any:
-        dtype = {int: torch.int64, float: torch.float64}.get(type(leaf))
-        return leaf if dtype is None else torch.empty((), dtype=dtype).item()
-
-    def replace(*_: Any) -> None:
-        for attribute in map(_by_path(module).__getitem__, paths):
-            value = attribute.holder[attribute.key]
-            attribute.holder[attribute.key] = pytree.tree_map(unknown, value)
-
-    with module.register_forward_pre_hook(replace, prepend=True):
-        yield

@@ -1,32 +1,86 @@
 """Everything that a module holds, so that a call's changes can be seen and undone."""
 
+import inspect
+import itertools
+import numbers
+import operator
 import random
 from collections import deque
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Collection, Iterator, MutableMapping, Set
 from contextlib import contextmanager
 from logging import Logger
-from types import ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from rushlight.exir import graphs
+
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
+_LONGEST = 1000
 _DEPTH = 2
 """How many plain objects deep, below a module, its attributes are followed."""
 
 
 class Attribute(NamedTuple):
-    """A module's, or that of an object that a module holds. A buffer is one too."""
+    """A module's, or that of an object that a module holds."""
 
     path: str
-    holder: dict[str, Any]
+    holder: MutableMapping[str, Any]
     key: str
-    is_buffer: bool
+    kind: Literal["plain", "buffer", "parameter"]
+
+    @property
+    def value(self) -> Any:
+        return self.holder.get(self.key)
 
     def flat(self) -> tuple[list[Any], pytree.TreeSpec]:
-        return pytree.tree_flatten(self.holder.get(self.key))
+        return _flat(self.value)
+
+
+def _flat(value: Any) -> tuple[list[Any], pytree.TreeSpec]:
+    """A container stays whole if it is very long, as a vocabulary is, or comes round again."""
+    seen = set()
+
+    def is_leaf(part: Any) -> bool:
+        if not isinstance(part, dict | list):
+            return False
+        is_known = id(part) in seen
+        seen.add(id(part))
+        return is_known or len(part) > _LONGEST
+
+    return pytree.tree_flatten(value, is_leaf)
+
+
+class _Slots(MutableMapping[str, Any]):
+    """What `vars` would give, for an object that has `__slots__` instead."""
+
+    def __init__(self, holder: Any) -> None:
+        self._holder = holder
+
+    def __getitem__(self, key: str) -> Any:
+        if not hasattr(self._holder, key):
+            raise KeyError(key)
+        return getattr(self._holder, key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self._holder, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        object.__delattr__(self._holder, key)
+
+    def __iter__(self) -> Iterator[str]:
+        names = (
+            name
+            for name, member in inspect.getmembers_static(type(self._holder))
+            if type(member) is MemberDescriptorType
+        )
+        return iter([name for name in names if hasattr(self._holder, name)])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class Snapshot:
@@ -39,16 +93,16 @@ class Snapshot:
         self._copied = None if copied is None else {id(each) for each in copied}
         self.values = {each.path: each.flat() for each in attributes_of(module)}
         for _, holder in _holders(module):
-            self._keep(vars(holder))
+            self._keep(holder)
 
     def _keep(self, value: Any) -> None:
         if id(value) in self._containers or id(value) in self._elements:
             return
-        if isinstance(value, dict | list | set | deque | tuple):
-            items = list(dict.items(value) if isinstance(value, dict) else value)
-            self._containers[id(value)] = value, items
-            for item in dict.values(value) if isinstance(value, dict) else value:
-                self._keep(item)
+        if isinstance(value, dict | _Slots | list | set | deque | tuple):
+            self._containers[id(value)] = value, _items(value)
+            for item in _items(value):
+                if not isinstance(item, str | int | float):
+                    self._keep(item)
         elif isinstance(value, np.ndarray) and value.flags.writeable:
             self._elements[id(value)] = value, value, value.copy()
         elif isinstance(value, torch.Tensor) and self._copied is not None and _has_data(value):
@@ -68,9 +122,9 @@ class Snapshot:
 
     def _is_same(self, old: Any, new: Any) -> bool:
         if old is not new:
-            return type(old) is type(new) and isinstance(old, int | float | str) and old == new
-        if id(old) in self._containers:  # a set
-            return self._containers[id(old)][1] == list(old)
+            return type(old) is type(new) and isinstance(old, numbers.Number | str) and old == new
+        if id(old) in self._containers:
+            return _has_items(*self._containers[id(old)])
         return id(old) not in self._elements or _is_intact(*self._elements[id(old)])
 
     def forget(self, attribute: Attribute) -> None:
@@ -103,7 +157,8 @@ class Snapshot:
 
 def _has_data(tensor: torch.Tensor) -> bool:
     is_lazy = torch.nn.parameter.is_lazy(tensor)
-    return not is_lazy and tensor.layout == torch.strided and not tensor.is_meta
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return not is_lazy and is_dense and not tensor.is_meta
 
 
 def _is_intact(value: Any, memory: Any, copy: Any) -> bool:
@@ -114,19 +169,23 @@ def _is_intact(value: Any, memory: Any, copy: Any) -> bool:
     return copy is None or bool(((memory == copy) | ((memory != memory) & (copy != copy))).all())
 
 
+def _items(container: Any) -> list[Any]:
+    """For a mapping, its keys and values in turn."""
+    if isinstance(container, dict | _Slots):
+        pairs = dict.items(container) if isinstance(container, dict) else container.items()
+        return [each for pair in pairs for each in pair]
+    return list(container)
+
+
 def _has_items(container: Any, items: list[Any]) -> bool:
-    if isinstance(container, dict):
-        now = [each for item in dict.items(container) for each in item]
-        items = [each for item in items for each in item]
-    else:
-        now = list(container)
-    return len(now) == len(items) and all(a is b for a, b in zip(now, items, strict=True))
+    now = _items(container)
+    return len(now) == len(items) and all(map(operator.is_, now, items, strict=True))
 
 
 def _refill(container: Any, items: list[Any]) -> None:
     container.clear()
-    if isinstance(container, dict):
-        for key, value in items:
+    if isinstance(container, dict | _Slots):
+        for key, value in itertools.batched(items, 2, strict=True):
             container[key] = value
     elif isinstance(container, set):
         container.update(items)
@@ -134,35 +193,38 @@ def _refill(container: Any, items: list[Any]) -> None:
         container.extend(items)
 
 
-def _holders(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """Modules, and the plain objects that they hold, each with its path."""
+def _holders(module: torch.nn.Module) -> Iterator[tuple[str, MutableMapping[str, Any]]]:
+    """The attributes of each module, and of the plain objects that it holds, with their path."""
     pending = deque((f"self.{name}".rstrip("."), each, 0) for name, each in module.named_modules())
-    seen = {id(holder) for _, holder, _ in pending}
+    seen = {id(owner) for _, owner, _ in pending}
     while pending:
-        path, holder, depth = pending.popleft()
+        path, owner, depth = pending.popleft()
+        holder = vars(owner) if type(owner).__dictoffset__ else _Slots(owner)
         yield path, holder
-        for key in vars(holder).keys() - _BOOKKEEPING if depth < _DEPTH else ():
-            for inner, value in pytree.tree_leaves_with_path(vars(holder)[key]):
+        for key in [key for key in holder if key not in _BOOKKEEPING and depth < _DEPTH]:
+            leaves, tree = _flat(holder[key])
+            for position, value in enumerate(leaves):
                 if id(value) not in seen and _is_plain_object(value):
                     seen.add(id(value))
-                    pending.append((f"{path}.{key}{pytree.keystr(inner)}", value, depth + 1))
+                    inner = graphs.leaf_paths(tree)[position]
+                    pending.append((f"{path}.{key}{inner}", value, depth + 1))
 
 
 def _is_plain_object(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | type | ModuleType | Logger | torch.fx.Graph):
-        return False
-    is_function = hasattr(value, "__code__") or hasattr(value, "__func__")
-    return isinstance(getattr(value, "__dict__", None), dict) and not is_function
+    others = torch.Tensor | type | ModuleType | FunctionType | MethodType | Logger | torch.fx.Graph
+    has_attributes = type(value).__dictoffset__ or getattr(type(value), "__slots__", None)
+    return bool(has_attributes) and not issubclass(type(value), others)
 
 
 def attributes_of(module: torch.nn.Module) -> Iterator[Attribute]:
     for path, holder in _holders(module):
-        own = vars(holder)
-        for key in [key for key in own if key not in _BOOKKEEPING]:
-            yield Attribute(f"{path}.{key}", own, key, is_buffer=False)
-        if isinstance(holder, torch.nn.Module):
-            for key in holder._buffers:
-                yield Attribute(f"{path}.{key}", holder._buffers, key, is_buffer=True)
+        for key in [key for key in holder if key not in _BOOKKEEPING]:
+            yield Attribute(f"{path}.{key}", holder, key, "plain")
+        if holder.keys() >= _BOOKKEEPING:
+            for key in holder["_buffers"]:
+                yield Attribute(f"{path}.{key}", holder["_buffers"], key, "buffer")
+            for key in holder["_parameters"]:
+                yield Attribute(f"{path}.{key}", holder["_parameters"], key, "parameter")
 
 
 @contextmanager

@@ -64,10 +64,10 @@ class Dims:
         remaining = iter(flat)
         return specs._tree_map_with_path(lambda *_: next(remaining), self._arguments())
 
-    def complete(self, traced: InputSizes, runs: Callable[[AxisSizes], bool]) -> None:
+    def complete(self, traced: InputSizes, is_free: Callable[[Axis], bool]) -> None:
         """Take from the first trace what the user left open: relations between hints, and maxima.
 
-        `runs` tells whether the module takes inputs of some sizes.
+        `is_free` tells whether the module works with one axis alone changed.
         """
         declaration = self.declaration
         formulas = {}
@@ -76,7 +76,7 @@ class Dims:
             if size.is_number:
                 if hint.type == specs._DimHintType.AUTO:
                     del declaration.ranges[declaration.extents.pop(axis).symbol]
-            elif (anchor := self._anchor(size, traced)) != axis and not self._is_free(axis, runs):
+            elif (anchor := self._anchor(size, traced)) != axis and not is_free(axis):
                 if anchor is None:
                     formulas[axis] = traced.formula(size)
                 else:
@@ -145,11 +145,6 @@ class Dims:
         line = linear(size)
         same = [a for a, other in traced.traced.items() if line and expression_of(other) == line[0]]
         return min(same, key=lambda axis: axis in self._hints, default=None)
-
-    def _is_free(self, axis: Axis, runs: Callable[[AxisSizes], bool]) -> bool:
-        """Whether the module works with this axis alone changed, though the trace tied it."""
-        size = axis.size_in(self._example.leaves)
-        return runs({axis: max(size + 1, 2)})
 
     def _tie(self, axis: Axis, anchor: Axis, scale: int, offset: int) -> None:
         declaration = self.declaration

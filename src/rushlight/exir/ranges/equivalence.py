@@ -42,6 +42,16 @@ def listing(program: ExportedProgram, meaning: Callable[[Any], Any]) -> list[Any
     return [program.call_spec.out_spec, *_steps(program.graph, inputs, meaning)]
 
 
+def listing_as_traced(program: ExportedProgram) -> list[Any]:
+    """For traces of the same inputs, whose sizes have the same symbols."""
+
+    def meaning(number: Any) -> Any:
+        is_from_data = hasattr(number, "node") and number.node.hint is None
+        return None if is_from_data else repr(number)
+
+    return listing(program, meaning)
+
+
 def _steps(graph: Graph, inputs: dict[Node, Any], meaning: Callable[[Any], Any]) -> list[Any]:
     names, steps = dict(inputs), list[Any]()
 

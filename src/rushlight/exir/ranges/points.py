@@ -115,6 +115,9 @@ class Points:
     def at(self, index: Any) -> dict[Axis, int]:
         return {axis: int(column[index]) for axis, column in self.columns.items()}
 
+    def mask(self, sizes: AxisSizes) -> np.ndarray:
+        return np.all([self.columns[axis] == size for axis, size in sizes.items()], 0)
+
     def values(self, formula: Any) -> np.ndarray:
         columns = {axis.symbol: column for axis, column in self.columns.items()}
         return np.broadcast_to(evaluate(formula, columns), len(self))
@@ -148,9 +151,12 @@ class Points:
 
     def nearest(self, example: AxisSizes) -> dict[Axis, int]:
         """The point most like the example, with as few axes of 0 or 1 as may be."""
+        return self.closest(example, 1)[0]
+
+    def closest(self, example: AxisSizes, count: int) -> list[dict[Axis, int]]:
         gaps = [np.abs(column - example[axis]) for axis, column in self.columns.items()]
-        distance = np.sum(gaps, 0, float)
-        return self.at(np.lexsort((distance, self.count_axes(1), self.count_axes(0)))[0])
+        order = np.lexsort((np.sum(gaps, 0, float), self.count_axes(1), self.count_axes(0)))
+        return list(map(self.at, order[:count]))
 
     def describe(self, chosen: np.ndarray) -> str:
         """Such as "x.shape[0] is 1, 4 to 7 or 9"."""

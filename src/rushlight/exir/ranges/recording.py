@@ -19,6 +19,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from rushlight.exir import graphs, places
+from rushlight.exir.ranges.symbolic_builtins import Shadow, shadows_for
 from rushlight.exir.size_graphs import expression_of
 
 _COMPARISONS = {
@@ -29,6 +30,7 @@ _COMPARISONS = {
     "__gt__": sympy.Gt,
     "__ge__": sympy.Ge,
 }
+_CHOICES = {"__sym_max__": sympy.Ge, "__sym_min__": sympy.Le, "__abs__": sympy.Ge}
 _OPERATORS = proxy_tensor.proxy_call.__code__, FakeTensorMode.dispatch.__code__
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 # These ask about sizes before any operator runs, and only to choose a layout.
@@ -49,8 +51,8 @@ class Recording:
         self.guards: dict[Any, Guard] = {}
         self.last: Any = None
         """The latest condition. If the trace fails, this is most likely why."""
-        self.namespaces: list[dict[str, Any]] = []
-        """The globals of the code that turned a size into a plain number."""
+        self.shadows: list[Shadow] = []
+        """For the code that turned a size into a plain number."""
         self._is_captured = False
 
     @contextmanager
@@ -86,6 +88,8 @@ class Recording:
             for name, relation in _COMPARISONS.items():
                 compare = self._watching(getattr(torch.SymInt, name), relation, plain_bools)
                 enter(mock.patch.object(torch.SymInt, name, compare))
+            for name in _CHOICES:
+                enter(mock.patch.object(torch.SymInt, name, self._watching_choice(name)))
             yield
 
     def _watching(
@@ -109,12 +113,28 @@ class Recording:
 
         return compared
 
+    def _watching_choice(self, name: str) -> Callable[..., Any]:
+        """Likewise, `max(n, 1)` is `n` to sympy, with no question asked."""
+        choose, function = getattr(torch.SymInt, name), _CHOICES[name]
+
+        def chosen(*operands: Any) -> Any:
+            result = choose(*operands)
+            if all(isinstance(each, int | torch.SymInt) for each in (*operands, result)):
+                given, taken = list(map(expression_of, operands)), expression_of(result)
+                rivals = given if len(given) == 2 else [given[0], -given[0]]
+                if taken in rivals and not self._is_captured and _models_frames():
+                    for rival in filter(lambda each: each != taken, rivals):
+                        self._note(function(taken, rival, evaluate=False))
+            return result
+
+        return chosen
+
     def _note_number(self, formula: sympy.Expr, value: Any) -> None:
         self._note(sympy.Eq(formula, value, evaluate=False))
         frames = [] if self._is_captured else _models_frames() or []
         own = next((each for each in frames if places.is_the_models(each.f_code.co_filename)), None)
-        if own and not any(own.f_globals is each for each in self.namespaces):
-            self.namespaces.append(own.f_globals)
+        if own:
+            self.shadows += [each for each in shadows_for(own) if each not in self.shadows]
 
     def _note(self, condition: Any) -> None:
         self.last = condition

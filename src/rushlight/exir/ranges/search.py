@@ -15,20 +15,19 @@ import numpy as np
 from torch.export import ExportedProgram
 
 from rushlight.errors import Error, ExportError, ExportWarning
-from rushlight.exir import places, tracing
-from rushlight.exir.examples import AxisSizes
+from rushlight.exir import tracing
+from rushlight.exir.examples import AxisSizes, Example
 from rushlight.exir.ranges.coverage import divide, whole_range
 from rushlight.exir.ranges.empties import drop_empty_work
 from rushlight.exir.ranges.equivalence import listing
 from rushlight.exir.ranges.points import Points, describe, points_of
-from rushlight.exir.ranges.programs import is_promised
 from rushlight.exir.ranges.recording import Guard
+from rushlight.exir.ranges.rejections import Rejections
 from rushlight.exir.ranges.trace import Trace, holds
 from rushlight.exir.ranges.tracer import Attempt, Tracer
 
 MOST_TRACES = 40
 _MOST_ATTEMPTS = 3 * MOST_TRACES
-_MOST_PATTERNS = 27
 
 
 @dataclass
@@ -62,13 +61,14 @@ def cover(tracer: Tracer, name: str, progress: Callable[[str], None]) -> list[Tr
 
 class _Search:
     def __init__(self, tracer: Tracer, first: Attempt) -> None:
-        self._tracer, self._example = tracer, first.sizes
+        self._tracer = tracer
         self._claims: dict[Trace, list[list[Guard]]] = {}
-        self._rejections: list[tuple[np.ndarray, str]] = []
         self._gains: list[int] = []
+        self._untraceable = ""
         trace = first.decomposed()
         conditions = [guard.condition for guard in trace.guards]
         self.points = points_of(tracer.declaration, first.sizes, conditions)
+        self._rejections = Rejections(tracer, self.points)
         self.open = np.ones(len(self.points), bool)
         """The points that are still to be dealt with."""
         self._claim(trace, self._validity(trace))
@@ -77,8 +77,8 @@ class _Search:
         is_empty = any(size == 0 for axis, size in sizes.items() if axis.dim is not None)
         # Shapes alone would let many operators through that have no answer for no elements.
         if is_empty and (failure := self._tracer.failure_at(sizes)):
-            return self._reject(sizes, [], failure)
-        attempt = self._tracer.attempt(sizes)
+            return self._reject(sizes, [[]], failure)
+        attempt = Attempt(self._tracer, sizes)
         try:
             captured = attempt.captured()
             if not self._extend_earlier(captured, sizes):
@@ -86,19 +86,19 @@ class _Search:
                 self._claim(trace, self._validity(trace))
         except Error as error:
             failure = self._tracer.failure_at(sizes)
+            where = describe(self.points.declaration, sizes)
+            # A named dimension starts at 0 by default, so that size is not worth the whole export.
             if failure is None and not is_empty:
-                where = describe(self.points.declaration, sizes)
                 raise type(error)(
                     f"The model cannot be exported where {where}, though that is in its declared "
                     f"range. {error}"
                 ) from error
-            return self._reject(sizes, attempt.leading_to_failure(), failure or error)
+            if failure is None:
+                self._untraceable = f"A call in which {where} will be refused. {error}"
+            return self._reject(sizes, attempt.causes_of_failure(), failure or error)
         # No size is visited twice, even if a guard on floats evaluates differently here.
-        self.open &= ~self._at(sizes)
+        self.open &= ~self.points.mask(sizes)
         return None
-
-    def _at(self, sizes: AxisSizes) -> np.ndarray:
-        return np.all([self.points.columns[axis] == size for axis, size in sizes.items()], 0)
 
     def _validity(self, trace: Trace) -> list[Guard]:
         return [*trace.steering, *trace.needs(self.points[holds(trace.steering, self.points)])]
@@ -119,31 +119,15 @@ class _Search:
         for earlier in self._claims:
             if _listing(earlier, points) == _listing(trace, points):
                 extended = [*guards, *earlier.needs(points)]
-                if (holds(extended, self.points) & self._at(sizes)).any():
+                if (holds(extended, self.points) & self.points.mask(sizes)).any():
                     self._claim(earlier, extended)
                     return True
         return False
 
-    def _reject(self, sizes: AxisSizes, guards: list[Guard], failure: BaseException) -> None:
-        """The module fails here, and so it will wherever the same things lead to the failure."""
-        points, region = self.points, self.open & holds(guards, self.points)
-        for axis, size in sizes.items():
-            if axis.dim is not None and size < 2:
-                region &= points.columns[axis] == size
-        # An axis of 0 or 1 may save it, as by broadcasting, so each such pattern is tried.
-        axes = [np.minimum(c, 2) for axis, c in points.columns.items() if axis.dim is not None]
-        patterns = sum((c * 3**n for n, c in enumerate(axes)), np.zeros(len(points), np.int64))
-        own = patterns[self._at(sizes)][0]
-        for pattern in np.unique(patterns[region])[::-1][:_MOST_PATTERNS]:
-            like = region & (patterns == pattern)
-            if pattern != own and not self._tracer.failure_at(points[like].nearest(self._example)):
-                region &= ~like
-        region |= self._at(sizes)
-        self.open &= ~region
-        failure = failure.__cause__ if isinstance(failure, Error) and failure.__cause__ else failure
-        line, (summary, *_) = places.line_of_error(failure), [*str(failure).splitlines(), ""]
-        reason = f"{type(failure).__name__}: {summary}".removesuffix(": ")
-        self._rejections.append((region, f"{line}: {reason}" if line else reason))
+    def _reject(self, sizes: AxisSizes, causes: list[list[Guard]], failure: Exception) -> None:
+        """The module fails here, and so it will wherever the same guards lead to the failure."""
+        regions = [self.open & holds(guards, self.points) for guards in causes]
+        self.open &= ~self._rejections.add(sizes, regions, failure)
 
     def is_hopeless(self) -> bool:
         """Whether there are too many traces, or will be at the rate of the last few."""
@@ -153,7 +137,9 @@ class _Search:
 
     def too_many(self, sizes: AxisSizes) -> ExportError:
         last = list(self._claims.values())[-1][0]
-        broken = (g for g in last if g.line and not holds([g], self.points)[self._at(sizes)].any())
+        broken = (
+            g for g in last if g.line and not holds([g], self.points)[self.points.mask(sizes)].any()
+        )
         line = self._tracer.obstacle or next((guard.line for guard in broken), "")
         cause = f", because of {line}" if line else ""
         return ExportError(
@@ -165,40 +151,25 @@ class _Search:
 
     def finish(self, name: str) -> list[Traced]:
         records = divide(self.points, list(self._claims.values()))
-        self._report(records[0].declaration)
+        self._rejections.report(records[0].declaration)
+        if self._untraceable:
+            warnings.warn(self._untraceable, ExportWarning, stacklevel=2)
+        self._tracer.finder.check_across(self._mixed_calls())
         for number, (trace, record) in enumerate(zip(self._claims, records, strict=True)):
             record = replace(record, example=trace.example, alternative_to=name if number else None)
             for program in filter(None, (trace.program, trace.edge)):
                 record.attach(program)
-                if any(size == 0 for size in trace.example.values()):
+                if 0 in trace.example.values():
                     drop_empty_work(program)
         return [Traced(trace.program, trace.edge) for trace in self._claims]
 
-    def _report(self, final: Any) -> None:
-        """Say which of the declared sizes the module itself does not take."""
-        points, declared = self.points, self.points.declaration
-        promised = is_promised(points)
-        for symbol in declared.no_minimum & declared.ranges.keys():
-            axis = declared.axes_of(symbol)[0]
-            promised &= points.columns[axis] >= final.range_of(axis).minimum
-        by_line: dict[str, tuple[np.ndarray, str]] = {}
-        for region, reason in self._rejections:
-            line = reason.partition(": ")[0]
-            known, reason = by_line.get(line, (False, reason))  # type: ignore[assignment]
-            by_line[line] = region | known, reason
-        lines = [
-            f"  where {points.describe(region)}, at {reason}"
-            for region, reason in by_line.values()
-            if (region & promised).any()
-        ]
-        for axis in self._tracer.must_vary():
-            before, after = declared.range_of(axis), final.range_of(axis)
-            if before.minimum < before.maximum and after.minimum == after.maximum and lines:
-                heading = f"{declared.label(axis)} is declared dynamic, but can only be "
-                raise ExportError("\n".join([f"{heading}{after.minimum}. PyTorch fails", *lines]))
-        if lines:
-            heading = "PyTorch fails on some of the declared sizes, so a call will be refused"
-            warnings.warn("\n".join([heading, *lines]), ExportWarning, stacklevel=2)
+    def _mixed_calls(self) -> list[Example]:
+        """Larger than the example, each trace's own sizes, the least, and the example again."""
+        claims = [guards for claim in self._claims.values() for guards in claim]
+        points = self.points[np.any([holds(guards, self.points) for guards in claims], 0)]
+        own = [trace.example for trace in self._claims]
+        larger, least = (points.nearest({a: n * k for a, n in own[0].items()}) for k in (2, 0))
+        return list(map(self._tracer.example.resized, [larger, *own, least, own[0]]))
 
 
 def _listing(trace: Trace, points: Points) -> list[Any]:

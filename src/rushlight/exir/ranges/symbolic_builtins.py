@@ -1,10 +1,14 @@
 """`int`, `float`, `len` and `math`, as they would be if Python let them return a symbolic size."""
 
 import builtins
+import itertools
+import linecache
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -60,29 +64,46 @@ _BUILTINS = {
     "float": _converter(float, torch.sym_float, torch.SymFloat),
     "len": _length,
 }
+# NumPy's functions call the method of their name on an object that they do not know.
+_METHODS = {"__divmod__": lambda a, b: (a // b, a % b), **_MATH}
 _BY_IDENTITY = {
     id(math): SimpleNamespace(**{**vars(math), **_MATH, "pow": builtins.pow}),
     **{id(getattr(math, name)): function for name, function in _MATH.items()},
 }
 
 
+@dataclass(frozen=True, eq=False)
+class Shadow:
+    """A global name of one of the model's modules. PyTorch's own code needs the real thing."""
+
+    namespace: dict[str, Any]
+    name: str
+    stand_in: Any
+
+    def __eq__(self, other: object) -> bool:
+        is_same_name = isinstance(other, Shadow) and self.name == other.name
+        return is_same_name and self.namespace is other.namespace  # type: ignore[attr-defined]
+
+
+def shadows_for(frame: FrameType) -> Iterator[Shadow]:
+    """For the names that a line calls. No stand-in is perfect, so no others are touched."""
+    namespace, line = frame.f_globals, linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    for name in re.findall(r"(\w+)[(.]", line) if line else frame.f_code.co_names:
+        if name in _BUILTINS and name not in namespace:
+            yield Shadow(namespace, name, _BUILTINS[name])
+        elif id(namespace.get(name)) in _BY_IDENTITY:
+            yield Shadow(namespace, name, _BY_IDENTITY[id(namespace[name])])
+
+
 @contextmanager
-def keeping_sizes_symbolic(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Shadow the names in those modules alone. PyTorch's own code needs the real ones."""
-    changes = []
-    for namespace in namespaces:
-        imported = {name: value for name, value in namespace.items() if id(value) in _BY_IDENTITY}
-        added = _BUILTINS.keys() - namespace.keys()
-        changes.append((namespace, imported, added))
-        namespace.update({name: _BY_IDENTITY[id(value)] for name, value in imported.items()})
-        namespace.update({name: _BUILTINS[name] for name in added})
-    try:
-        with mock.patch.object(
-            torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b), create=True
-        ):
-            yield
-    finally:
-        for namespace, imported, added in changes:
-            namespace.update(imported)
-            for name in added:
-                del namespace[name]
+def keeping_sizes_symbolic(shadows: Iterable[Shadow]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for each in shadows:
+            if each.name in each.namespace:
+                stack.callback(each.namespace.__setitem__, each.name, each.namespace[each.name])
+            else:
+                stack.callback(each.namespace.pop, each.name)
+            each.namespace[each.name] = each.stand_in
+        for kind, (name, method) in itertools.product(_SYMBOLIC, _METHODS.items()):
+            stack.enter_context(mock.patch.object(kind, name, method, create=True))
+        yield

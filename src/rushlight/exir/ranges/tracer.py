@@ -1,8 +1,8 @@
 """Traces one module at any of its declared sizes, and notes what each trace assumes."""
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -13,26 +13,26 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import edge, graphs, places, tracing
-from rushlight.exir.examples import Axis, AxisSizes, Example
-from rushlight.exir.modules.eager import EagerModule
+from rushlight.exir.examples import AxisSizes, Example
+from rushlight.exir.modules.state_finder import StateFinder
 from rushlight.exir.ranges.declaration import LARGEST
 from rushlight.exir.ranges.dims import Dims
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.recording import Guard, Recording
-from rushlight.exir.ranges.symbolic_builtins import keeping_sizes_symbolic
+from rushlight.exir.ranges.symbolic_builtins import Shadow, keeping_sizes_symbolic
 from rushlight.exir.ranges.trace import Trace, translated
 from rushlight.exir.size_graphs import dynamic_sizes
 
 
 class Tracer:
-    def __init__(self, module: EagerModule, example: Example, dynamic_shapes: Any) -> None:
-        self.module, self.example = module, example
+    def __init__(self, finder: StateFinder, example: Example, dynamic_shapes: Any) -> None:
+        self.finder, self.module, self.example = finder, finder.eager, example
         with tracing.failures_as_export_errors(
             "The inputs and dynamic_shapes do not fit the model"
         ):
-            self.dims = Dims(module.module, example, dynamic_shapes)
+            self.dims = Dims(self.module.module, example, dynamic_shapes)
         self.declaration = self.dims.declaration
-        self.namespaces: list[dict[str, Any]] = []
+        self.shadowed: list[Shadow] = []
         """Where `int`, `len` and the like keep sizes symbolic."""
         self.plain_bools = False
         """Whether the model gets True or False when it compares sizes."""
@@ -41,25 +41,27 @@ class Tracer:
 
     def first(self) -> Attempt:
         """The trace that the others are alternatives to. It completes the declaration."""
-        attempt = self.attempt(self.dims.general_sizes())
+        attempt = Attempt(self, self.dims.general_sizes(), is_first=True)
         try:
             program = attempt.program
         except Error:
             if attempt.sizes == self.dims.example_sizes:
                 raise
-            attempt = self.attempt(self.dims.example_sizes)
+            attempt = Attempt(self, self.dims.example_sizes, is_first=True)
             program = attempt.program
         self.declaration.input_names = graphs.input_names(program)
         traced = InputSizes.of_program(program, self.declaration.extents)
-        self.dims.complete(traced, lambda sizes: not self.failure_at({**attempt.sizes, **sizes}))
+        self.dims.complete(
+            traced, lambda axis: self._takes({**attempt.sizes, axis: attempt.sizes[axis] + 1})
+        )
         attempt.sizes = {axis: attempt.sizes[axis] for axis in self.declaration.extents}
         return attempt
 
-    def attempt(self, sizes: AxisSizes) -> Attempt:
-        return Attempt(self, sizes)
-
-    def must_vary(self) -> Collection[Axis]:
-        return self.dims.must_vary()
+    def _takes(self, sizes: AxisSizes) -> bool:
+        """Eager code may pass over an input, such as a mask of ones, that its trace would use."""
+        with suppress(Error), tracing.expecting_failures():
+            return not self.failure_at(sizes) and bool(Attempt(self, sizes).program)
+        return False
 
     def failure_at(self, sizes: AxisSizes) -> Exception | None:
         """What the module itself raises on inputs of those sizes."""
@@ -82,8 +84,8 @@ class Tracer:
 class Attempt:
     """A trace at some sizes. Each stage is made when it is first needed."""
 
-    def __init__(self, tracer: Tracer, sizes: AxisSizes) -> None:
-        self._tracer, self.sizes = tracer, sizes
+    def __init__(self, tracer: Tracer, sizes: AxisSizes, is_first: bool = False) -> None:
+        self._tracer, self.sizes, self._is_first = tracer, sizes, is_first
         self._example = tracer.example.resized(sizes)
         self._recording, self._inputs = Recording(), list[Any]()
         self._recordings: dict[ExportedProgram, Recording] = {}
@@ -93,7 +95,9 @@ class Attempt:
     def program(self) -> ExportedProgram:
         if self._program is None:
             with self._naming_sizes():
-                self._program = self._tracer.module.capture(self._example, self._capture)
+                self._program = self._tracer.finder.capture(
+                    self._example, self._capture, self._is_first
+                )
             self._recording = self._recordings[self._program]
         return self._program
 
@@ -106,13 +110,14 @@ class Attempt:
             decomposed = edge.to_edge_program(program)
         return self._trace(decomposed)
 
-    def leading_to_failure(self) -> list[Guard]:
-        """The conditions that steered a trace to its failure, and the one that then held."""
+    def causes_of_failure(self) -> list[list[Guard]]:
+        """The guards that steered the trace, with the last one; and to be safe, all of them."""
         if not self._inputs:
-            return []
-        guards, last = self._recording.guards, self._recording.last
-        leading = [guard for guard in guards.values() if guard.steers or guard.condition == last]
-        return translated(leading, InputSizes(self._inputs, self.sizes))
+            return [[]]
+        sizes, guards = InputSizes(self._inputs, self.sizes), self._recording.guards.values()
+        last = self._recording.last
+        leading = [guard for guard in guards if guard.steers or guard.condition == last]
+        return [translated(leading, sizes), translated(guards, sizes)]
 
     def _trace(self, decomposed: ExportedProgram | None) -> Trace:
         program = self.program
@@ -122,9 +127,9 @@ class Attempt:
 
     def _capture(self) -> ExportedProgram:
         """If the model made a size a plain number, try again with builtins that do not."""
-        shadowed = self._tracer.namespaces
+        shadowed = self._tracer.shadowed
         program = self._capture_somehow()
-        while new := [n for n in self._recording.namespaces if not any(n is s for s in shadowed)]:
+        while new := [each for each in self._recording.shadows if each not in shadowed]:
             before = self._recording, self._inputs
             try:
                 program = self._capture_with([*shadowed, *new])
@@ -139,7 +144,7 @@ class Attempt:
         """Code that cannot take a symbol gets plain bools, and failing that, fixed sizes."""
         tracer = self._tracer
         try:
-            return self._capture_with(tracer.namespaces)
+            return self._capture_with(tracer.shadowed)
         except ExportError as error:
             cause = error.__cause__
             if not isinstance(cause, TypeError | AttributeError) or "Sym" not in str(cause):
@@ -151,7 +156,7 @@ class Attempt:
         tracer.obstacle = places.line_of_error(cause)
         return tracing.capture(tracer.module.module, *self._example.arguments())
 
-    def _capture_with(self, namespaces: list[dict[str, Any]]) -> ExportedProgram:
+    def _capture_with(self, shadows: list[Shadow]) -> ExportedProgram:
         tracer, self._recording = self._tracer, Recording()
         args, kwargs = self._example.tree.unflatten(self._example.leaves)
         if (dynamic_shapes := tracer.dims.for_tracing(self.sizes)) is None:
@@ -159,7 +164,7 @@ class Attempt:
         with (
             self._with_declared_ranges(),
             self._recording.listening(tracer.plain_bools),
-            keeping_sizes_symbolic(namespaces),
+            keeping_sizes_symbolic(shadows),
         ):
             return tracing.capture(tracer.module.module, args, kwargs, dynamic_shapes)
 

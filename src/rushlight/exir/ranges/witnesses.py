@@ -1,6 +1,7 @@
 """Tries a trace at sizes that it was not made for."""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,7 @@ from rushlight.exir.ranges.points import evaluate_at
 
 CHEAP = 50_000_000
 """Elements of all tensors in one run, weights included."""
+_DECOMPOSITION = "an operator that PyTorch decomposes in another way at that size"
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -66,15 +68,10 @@ class Concrete:
         return total
 
 
+@dataclass(frozen=True)
 class _Outline:
-    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
-        self.dtype, self.shape = dtype, shape
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Outline) and vars(self) == vars(other)
-
-    def __hash__(self) -> int:
-        return hash((self.dtype, self.shape))
+    dtype: torch.dtype
+    shape: tuple[int, ...]
 
 
 class Witnesses:
@@ -167,12 +164,8 @@ class Witnesses:
             try:
                 actual = GraphRun(self._edge)(example)
             except Exception:
-                return self._blamed(example)
-            departures = map(agreement.departure, actual, expected, strict=True)
-            departing = {n: far for n, far in enumerate(departures) if far}
+                return _DECOMPOSITION
+            departing = agreement.departures(actual, expected)
             is_wrong = departing and agreement.unexplained(self._edge, [example], departing)
-            return self._blamed(example) if is_wrong else None
+            return _DECOMPOSITION if is_wrong else None
         return None
-
-    def _blamed(self, example: Example) -> str:
-        return "an operator that PyTorch decomposes for other sizes only"

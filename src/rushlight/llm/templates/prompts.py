@@ -1,5 +1,6 @@
 """From messages to a prompt, as transformers' `apply_chat_template` makes it."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +16,7 @@ from rushlight.llm.tokenizer import Tokenizer
 _MOST_BYTES = 256 << 20
 _MOST_SECONDS = 5.0
 # It ends in a space, to show whether the template trims.
+_ROLES = re.compile("system|user|assistant|tool")
 _CONTINUE_HERE = "RUSHLIGHT_CONTINUES_HERE "
 
 
@@ -72,7 +74,12 @@ class Prompter:
 
     def _markup(self, source: str) -> frozenset[str]:
         """Some models open a turn or a tool's result with tokens that are not marked special."""
-        written = (text for text in self._added if text.strip() and text in source)
+
+        def is_written(text: str) -> bool:
+            # A template may build one around a role, as in `'<|' + role + '|>'`.
+            return bool(text.strip()) and all(part in source for part in _ROLES.split(text))
+
+        written = filter(is_written, self._added)
         return frozenset(written) - self._special
 
 
