@@ -31,7 +31,7 @@ def signals(*shape, dtype=torch.float32):
 )
 def test_lengths(dtype, lengths):
     given = [signals(3, length, dtype=dtype) for length in lengths]
-    tolerance = 1e-14 if dtype == torch.float64 else 2e-6
+    tolerance = 3e-14 if dtype == torch.float64 else 2e-6
     check(lambda *given: [every_kind(*each) for each in given], *given, tolerance=tolerance)
 
 

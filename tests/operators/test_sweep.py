@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from operators import sweep
+from operators import refusals, sweep
 
 
 def run(folder, *options):
@@ -13,19 +13,28 @@ def run(folder, *options):
     command = [sys.executable, sweep.__file__, "--journal", journal, *options]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     verdicts = sweep.read_journal(journal)
-    faults = {k: v for k, v in verdicts.items() if v[0] in (sweep.WRONG, sweep.CRASHED)}
+    faults = {
+        key: (verdict, detail)
+        for key, (verdict, detail) in verdicts.items()
+        if verdict in (sweep.WRONG, sweep.CRASHED)
+        or (verdict == sweep.REFUSED and not refusals.is_expected(key, detail))
+    }
     assert not faults
-    found = [verdict for verdict, _ in verdicts.values() if verdict in sweep.COUNTED]
-    return found.count(sweep.RIGHT), len(found)
+    return verdicts
+
+
+def keys_with(verdict, verdicts):
+    return [key for key, (found, _) in verdicts.items() if found == verdict]
 
 
 def test_a_seeded_slice_of_the_samples(tmp_path):
     sizes = "--operators", "70", "--samples", "1", "--other-types", "1", "--other-samples", "1"
-    right, accepted = run(tmp_path, *sizes)
-    assert right >= 0.95 * accepted > 90
+    assert len(keys_with(sweep.RIGHT, run(tmp_path, *sizes))) > 90
 
 
 @pytest.mark.slow
 def test_every_sample(tmp_path):
-    right, accepted = run(tmp_path)
-    assert right >= 0.98 * accepted > 10_000
+    verdicts = run(tmp_path)
+    assert len(keys_with(sweep.RIGHT, verdicts)) > 100_000
+    refused = {key.split()[0] for key in keys_with(sweep.REFUSED, verdicts)}
+    assert refused == refusals.EXPECTED.keys()

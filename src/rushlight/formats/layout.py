@@ -30,8 +30,12 @@ class TensorLayout:
         array = borrow_array(tensor)
         if dense_dim_order(array) is None:
             raise InputError("the tensor is not contiguous: call .contiguous() on it first")
-        # Axes of size 1 allow several orders. The strides' own is the one that programs store.
-        order = dim_order_of(array.strides) if array.size else range(array.ndim)
+        # Axes of size 1 allow several orders. Programs store the strides' own, or channels-last.
+        order = dim_order_of(array.strides) if array.size else tuple(range(array.ndim))
+        channels_last = (0, *range(2, array.ndim), 1)
+        may_be_last = array.ndim in (4, 5) and list(order) != sorted(order)
+        if may_be_last and array.transpose(channels_last).flags.c_contiguous:
+            order = channels_last
         return cls(scalar_type(array.dtype), list(array.shape), list(order))
 
     @property

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -155,7 +156,14 @@ class NamedDataStore:
         """A snapshot, which later additions leave alone."""
 
         def copied(entries: dict[str, DataEntry]) -> dict[str, DataEntry]:
-            return {key: replace(entry) for key, entry in entries.items()}
+            # A file holds a buffer once, so every key for it gets the alignment that all need.
+            needed = defaultdict[int, list[int]](list)
+            for entry in entries.values():
+                needed[entry.buffer_index].append(entry.alignment)
+            return {
+                key: replace(entry, alignment=math.lcm(*needed[entry.buffer_index]))
+                for key, entry in entries.items()
+            }
 
         external = {tag: copied(entries) for tag, entries in self.external_data.items()}
         return NamedDataStoreOutput(list(self.buffers), copied(self.pte_data), external)

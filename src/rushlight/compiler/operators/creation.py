@@ -47,10 +47,6 @@ def ones(shape: Sequence[Index], *, out: Declared) -> Tensor:
     return filled(shape, 1, out.dtype)
 
 
-def _truncated(number: Scalar) -> Scalar:
-    return int(number) if isinstance(number, float) and abs(number) < 2**63 else number
-
-
 def _whole(number: Scalar) -> Index:
     if isinstance(number, float) and number.is_integer() and abs(number) < 2**53:
         return int(number)
@@ -76,8 +72,6 @@ def _length(start: Scalar, end: Scalar, step: Scalar) -> Index:
 
 @operator("arange.start_out")
 def arange(start: Scalar, end: Scalar, step: Scalar, *, out: Declared) -> Tensor:
-    if out.dtype == INT64:  # For this type alone, PyTorch drops fractions before it counts.
-        start, end, step = map(_truncated, (start, end, step))
     require(step != 0, "the step cannot be 0")
     length = _length(start, end, step)
     dtype = FLOAT64 if is_float(out.dtype) else INT64
