@@ -24,6 +24,8 @@ PARAMETERS = {
 }
 CACHE = {"model.use_kv_cache": True}
 CUSTOM = CACHE | {"model.use_sdpa_with_kv_cache": True}
+# ExecuTorch allows a call one token more than the window.
+RING = {"model.local_global_attention": [4], "export.max_seq_length": 5}
 STATIC = {"model.enable_dynamic_shape": False}
 NO_CACHE = {"export.max_seq_length": CONTEXT}
 VARIANTS = {
@@ -37,8 +39,9 @@ VARIANTS = {
     "quantized cache": CUSTOM | {"model.quantize_kv_cache": True},
     "ring": CUSTOM
     | {"debug.generate_full_logits": True}
-    | {"model.local_global_attention": [4], "model.use_custom_sdpa_with_attention_mask": True},
-    "plain ring": CACHE | {"model.local_global_attention": [4]},
+    | RING
+    | {"model.use_custom_sdpa_with_attention_mask": True},
+    "plain ring": CACHE | RING,
     "sinks": CUSTOM | {"model.use_attention_sink": "2,8"},
     "xnnpack": CUSTOM | {"backend.xnnpack.enabled": True, "backend.xnnpack.extended_ops": True},
     "8da4w": CUSTOM
