@@ -22,11 +22,16 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
-def exported(model, *inputs, dynamic=None, **options):
-    """The bytes of a program. `dynamic` has, for each input, a dict from axis to `Dim`, or None."""
+def exported(model, *inputs, dynamic=None, verify=False, **options):
+    """The bytes of a program. `dynamic` has, for each input, a dict from axis to `Dim`, or None.
+
+    The tests compare with PyTorch themselves, and the export's own check would double their time.
+    """
     if not isinstance(model, torch.nn.Module):
         model, dynamic = Function(model), dynamic and (tuple(dynamic),)
-    return rushlight.export(model.eval(), inputs, dynamic_shapes=dynamic, **options).buffer
+    return rushlight.export(
+        model.eval(), inputs, dynamic_shapes=dynamic, verify=verify, **options
+    ).buffer
 
 
 def assert_matches(actual, expected, tolerance=None, least_scale=0.0):

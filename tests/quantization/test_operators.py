@@ -58,8 +58,7 @@ def test_chosen_parameters_match_for_any_number_of_rows():
     x = torch.randn(2, 7, 40)
     x[0, 1], x[0, 2] = x[0, 1].abs() + 1, -x[0, 2].abs() - 1
     rows = torch.export.Dim("rows", min=1, max=9)
-    # PyTorch declares one scale as float64, and computes it in float32.
-    model = rushlight.load(exported(choices, x, dynamic=[{1: rows}], verify=False))
+    model = rushlight.load(exported(choices, x, dynamic=[{1: rows}]))
     for given in (x, x[:, 3:4].contiguous()):
         for ours, theirs in zip(model(given), choices(given), strict=True):
             torch.testing.assert_close(ours, theirs, check_dtype=False, rtol=1e-6, atol=0)
@@ -94,8 +93,7 @@ def test_executorchs_own_operators_match_its_kernels():
     packed = torch.randint(256, (5, 8), dtype=torch.uint8)
     parameters = torch.rand(5, 2) + 0.1, torch.randint(-2, 3, (5, 2)).float()
     inputs = packed, packed.view(torch.int8).clone(), *parameters, torch.tensor([4, 0, 4])
-    # Unlike its kernels, ExecuTorch's Python for these truncates a zero point.
-    program = exported(kernels, *inputs, verify=False)
+    program = exported(kernels, *inputs)
     model = rushlight.load(program)
     assert_matches(model(*inputs), Stock(program)(*inputs))
     with pytest.raises(ExecutionError, match="index 5 is out of range"):

@@ -93,8 +93,7 @@ def test_rounding_and_wide_integers_are_exact(target, tmp_path):
     special = [np.nan, -np.nan, np.inf, -np.inf, 3e38, -3e38, 2.0**23, -(2.0**24), -1.3e7, -0.0]
     x = torch.tensor([*special, 0.5, 1.5, -2.5, 124.5, 123.5, -131.5, 54.5, -199.5, 1e-40])
     inputs = x, torch.arange(6) << 40, torch.tensor([5, -6, 0, 1, -1])
-    # PyTorch's Python leaves the integer for NaN to the processor.
-    path = written(tmp_path, exported(edges, *inputs, verify=False))
+    path = written(tmp_path, exported(edges, *inputs))
     for found, wanted in zip(*run_example(path, target, inputs), strict=True):
         np.testing.assert_array_equal(found, wanted)
 

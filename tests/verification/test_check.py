@@ -67,6 +67,14 @@ def test_a_vast_maximum_is_not_tried():
     assert set(seen) == {0, 1, 2, 3}
 
 
+def test_a_loop_that_never_ends_on_other_inputs_is_given_up():
+    def function(x):
+        return torch.while_loop(lambda y: y.sum() != 0, lambda y: (y - 1,), (x * 1,))
+
+    model = rushlight.load(rushlight.export(Lambda(function), (torch.tensor([3.0]),)).buffer)
+    assert model(torch.tensor([5.0]))[0] == 0
+
+
 def test_state_that_is_held_outside_the_module_shows_on_a_later_call():
     history = []
 

@@ -234,7 +234,7 @@ def test_any_operation_with_any_numbers_runs_or_is_refused():
             return choices.choices(range(5), k=choices.choice([0, 3, 4, 4]))
         return 0 if field.name == "flags" else choices.choice([0, 1, 1, 1, 2, 2**32 - 1])
 
-    for kind in nodes.Operation.__args__ * 20:
+    for kind in nodes.Operation.__value__.__args__ * 20:
         operation = kind(*map(number, dataclasses.fields(kind)))
         payload = write_payload(*graph_of(operation, [x], [x], constants))
         with suppress(rushlight.Error):

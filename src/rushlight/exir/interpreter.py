@@ -56,7 +56,7 @@ class NoisyRun(GraphRun):
     """Does to an edge program what another correct implementation might.
 
     Each float is off by up to `noise`, or by its type's rounding, and a negative `noise` makes the
-    opposite errors. Ties are broken at random, and memory that nothing has written holds NaN.
+    opposite errors. Ties are broken at random, and memory that nothing has written is random too.
     """
 
     def __init__(self, program: ExportedProgram, noise: float, seed: int) -> None:
@@ -65,10 +65,10 @@ class NoisyRun(GraphRun):
 
     def run_node(self, node: Node) -> Any:
         value = super().run_node(node)
+        if node.target is aten.empty.memory_format:
+            return (self._uniform(value) * 100).to(value.dtype)
         if not torch.is_tensor(value) or not (value.is_floating_point() or value.is_complex()):
             return value
-        if node.target is aten.empty.memory_format:
-            return value.fill_(torch.nan)
         if _only_moves(node.target):
             return value
         size = max(abs(self._noise), torch.finfo(value.dtype).eps)

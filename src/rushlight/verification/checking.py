@@ -72,9 +72,7 @@ class _MethodCheck:
         if self._model is None and self._module is None:
             return
         if not self._check(self._example.repeated()) and self._module:
-            message = (
-                "PyTorch fails on the example inputs, so they could not be used to check the file."
-            )
+            message = "PyTorch fails or loops too long on the example, so it cannot check the file."
             warnings.warn(message, ExportWarning, stacklevel=2)
         for sizes in calls.edge_sizes(self._example, self._traces, self._lowered):
             for resized in self._example.attempts_at(sizes):
