@@ -69,7 +69,7 @@ def measure_export(model: str, path: str, example: str, warm_up: str) -> dict[st
     before = measurements.peak_bytes()
     module, inputs = build(model)
     start = time.process_time()
-    rushlight.export(module, inputs).save(path)
+    rushlight.export(module, inputs, verify=False).save(path)  # Compiling has its own column.
     seconds, added = time.process_time() - start, measurements.peak_bytes() - before
     exporters.write_examples({model: example})
     return {"seconds": seconds, "added_bytes": added}

@@ -75,6 +75,17 @@ def test_a_loop_that_never_ends_on_other_inputs_is_given_up():
     assert model(torch.tensor([5.0]))[0] == 0
 
 
+def test_sizes_that_only_eager_code_lets_through_are_passed_over():
+    def function(x, mask):
+        if not torch.compiler.is_exporting() and mask.all():
+            return x * 1
+        return x * mask[torch.arange(x.shape[0])]
+
+    inputs, hint = (torch.randn(3), torch.ones(3, dtype=torch.bool)), {0: Dim.DYNAMIC(max=6)}
+    program = rushlight.export(Lambda(function), inputs, dynamic_shapes=((hint, hint),))
+    assert_same(rushlight.load(program.buffer)(*inputs), inputs[0])
+
+
 def test_state_that_is_held_outside_the_module_shows_on_a_later_call():
     history = []
 

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 def check_program(file: ProgramFile) -> list[Callback]:
     """Raise what a load would, and give the delegates and custom operators that it would need."""
-    from rushlight.compiler.pipeline import emit_program
+    from rushlight.compiler.pipeline import compile_program
     from rushlight.compiler.target import host_target
     from rushlight.limits import chosen_limits
 
-    artifact, _ = emit_program(file, host_target(None), limits=chosen_limits())
+    artifact = compile_program(file, host_target(None), limits=chosen_limits(), makes_code=False)
     return [each for entry in artifact.methods.values() for each in entry.callbacks]

@@ -99,26 +99,14 @@ def compile_program(
     traced: bool = False,
     limits: Limits = _DEFAULTS,
     hosted: bool = False,
+    makes_code: bool = True,
 ) -> Artifact:
     """`skip` names optimisations to leave out. `show` gets each stage's name and its result.
 
     A `traced` method records when each of its kernels ends. A `hosted` one is for Python to
-    run: it polls for signals, and holds its sizes to the machine's memory.
+    run: it polls for signals, and holds its sizes to the machine's memory. Without `makes_code`,
+    this stops before LLVM, by when a program has been refused if it ever will be.
     """
-    artifact, emitter = emit_program(file, target, skip, show, traced, limits, hosted)
-    return artifact._replace(objects=(object_code(emitter.module, target),))
-
-
-def emit_program(
-    file: ProgramFile,
-    target: Target,
-    skip: Collection[str] = (),
-    show: Callable[[str, str], None] | None = None,
-    traced: bool = False,
-    limits: Limits = _DEFAULTS,
-    hosted: bool = False,
-) -> tuple[Artifact, Emitter]:
-    """All that can refuse a program. The artifact lacks its code, which LLVM has yet to make."""
     graphs = _optimise(file, target, skip, show, limits)
     weight_bytes = plan_weights(graphs.methods, target.alignment)
     emitter = Emitter(new_module(target), target, traced)
@@ -127,8 +115,9 @@ def emit_program(
     _check_memory(file, graphs, [*entries.values(), preparation], weight_bytes, limits)
     if show:
         show("emit", str(emitter.module))
-    sources, properties = _sources(graphs.prepare), file.metadata.properties
-    return Artifact((), entries, preparation, sources, weight_bytes, properties), emitter
+    objects = (object_code(emitter.module, target),) if makes_code else ()
+    sources = _sources(graphs.prepare)
+    return Artifact(objects, entries, preparation, sources, weight_bytes, file.metadata.properties)
 
 
 def compile_for_device(

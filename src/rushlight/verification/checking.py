@@ -117,7 +117,7 @@ class _MethodCheck:
             try:
                 actual = run(example)
             except Exception as error:
-                return self._failed(error, f"{subject} fails{occasion}", example, number)
+                return self._failed(error, f"{subject} fails{occasion}", history, number)
             if len(actual) != len(wanted):
                 raise ExportError(
                     f"{subject} gives another number of results than PyTorch{occasion}. {_WAY_OUT}"
@@ -139,16 +139,17 @@ class _MethodCheck:
                 )
         return None
 
-    def _failed(self, error: Exception, heading: str, example: Example, number: int) -> None:
-        if not isinstance(error, Error | RuntimeError):
+    def _failed(self, error: Exception, heading: str, history: list[Example], number: int) -> None:
+        if not isinstance(error, Error | RuntimeError | IndexError):
             raise error
-        if agreement.unspecified_results(self._edge(self._traces[number])) or self._quantized:
-            # Chance or rounding may have tripped a check of the model's own.
-            is_fault = False
-        else:
-            is_fault = all(x.numel() for x in example.leaves if torch.is_tensor(x))
+        trace, example = self._traces[number], history[-1]
+        if example is not self._example and self._module and _fails(GraphRun(trace), history):
+            return  # Eager code may pass over an input that makes no sense, such as a mask of ones.
         message = f"{heading}, though PyTorch does not: {error}"
-        if is_fault:
+        # Chance or rounding may have tripped a check of the model's own.
+        is_excused = self._quantized or agreement.unspecified_results(self._edge(trace))
+        is_empty = not all(x.numel() for x in example.leaves if torch.is_tensor(x))
+        if not (is_excused or is_empty):
             raise ExportError(f"{message}. {_WAY_OUT}") from error
         warnings.warn(message, ExportWarning, stacklevel=2)
 
@@ -183,3 +184,11 @@ class _MethodCheck:
             return f"the input {names[position - count]}, after the call,"
         paths = graphs.leaf_paths(self._traces[0].call_spec.out_spec)
         return f"result{paths[position]}" if count > 1 else "the result"
+
+
+def _fails(run: GraphRun, history: list[Example]) -> bool:
+    try:
+        agreement.last_results(run, history)
+    except Exception:
+        return True
+    return False
