@@ -11,7 +11,7 @@ UNBOUNDED = "has no upper bound"
 EXPECTED = {
     "bincount": UNBOUNDED,
     "chalf": COMPLEX32,
-    "complex": COMPLEX32,
+    "complex": "two float32 or two float64",
     "linalg.eig": NOT_IMPLEMENTED,
     "linalg.eigvals": NOT_IMPLEMENTED,
     "linalg.ldl_factor": NOT_IMPLEMENTED,
