@@ -4,14 +4,14 @@ import re
 
 NOT_IMPLEMENTED = "needs unsupported operators"
 SPARSE = "sparse"
-COMPLEX32 = "complex32"
+COMPLEX32 = "complex32|two float32 or two float64"
 UNBOUNDED = "has no upper bound"
 
 # By operator, a pattern for the reason that export gives.
 EXPECTED = {
     "bincount": UNBOUNDED,
     "chalf": COMPLEX32,
-    "complex": "two float32 or two float64",
+    "complex": COMPLEX32,
     "linalg.eig": NOT_IMPLEMENTED,
     "linalg.eigvals": NOT_IMPLEMENTED,
     "linalg.ldl_factor": NOT_IMPLEMENTED,

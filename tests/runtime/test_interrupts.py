@@ -126,7 +126,8 @@ def test_a_call_on_another_thread_goes_on():
         return (x[:, None] > x).sum(1)
 
     x, results = np.arange(50_000, dtype="f4"), []
-    other = rushlight.load(exported(sums, torch.tensor(x)), 2)
+    lengths = [{0: Dim("n", min=4, max=len(x))}]
+    other = rushlight.load(exported(sums, torch.rand(5), dynamic=lengths), 2)
     model = loaded(*LONG["one kernel of many tasks"], 2)
     thread = threading.Thread(target=lambda: results.append(other(x)))
     with pytest.raises(KeyboardInterrupt), signalled(signal.default_int_handler):
