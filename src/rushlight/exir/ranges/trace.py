@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -16,6 +16,13 @@ from rushlight.exir.ranges.points import Points
 from rushlight.exir.ranges.recording import Guard
 from rushlight.exir.ranges.witnesses import Witnesses
 from rushlight.exir.size_graphs import expression_of
+
+
+class _Doubt(NamedTuple):
+    """Guards that break at the same points, so that one witness judges them all."""
+
+    broken: np.ndarray
+    guards: list[Guard]
 
 
 class Trace:
@@ -50,38 +57,49 @@ class Trace:
         points = points[holds(kept, points)]
         if not len(points):
             return kept
-        doubtful: dict[bytes, tuple[np.ndarray, list[Guard]]] = {}
+        doubts: dict[bytes, _Doubt] = {}
         for guard in [*self.guards, *self._unasked]:
-            if (broken := ~points.values(guard.condition)).any():
+            broken = ~points.values(guard.condition)
+            if broken.any():
                 key = np.packbits(broken).tobytes()
-                doubtful.setdefault(key, (broken, []))[1].append(guard)
+                doubts.setdefault(key, _Doubt(broken, [])).guards.append(guard)
             elif not points.always(guard.condition):
                 kept.append(guard)  # It may break between the points.
-        groups = sorted(doubtful.values(), key=lambda group: -group[0].sum())
-        breaks = sum((broken for broken, _ in groups), np.zeros(len(points), np.int64))
+        widest_first = sorted(doubts.values(), key=lambda doubt: -doubt.broken.sum())
+        return kept + self._confirmed(widest_first, points)
+
+    def _confirmed(self, doubts: list[_Doubt], points: Points) -> list[Guard]:
+        """The guards at whose witnesses the trace is wrong."""
+        confirmed: list[Guard] = []
+        doubts_broken = sum((doubt.broken for doubt in doubts), np.zeros(len(points), np.int64))
         valid, totals = np.ones(len(points), bool), points.totals()
 
-        def keep_if_wrong(group: tuple[np.ndarray, list[Guard]], *witnesses: Any) -> bool:
-            faults = (self._witnesses.fault_at(points.at(index)) for index in witnesses)
-            if line := next(filter(None, faults), None):
-                kept.extend(guard._replace(line=line) for guard in group[1])
-                valid[group[0]] = False
-            return bool(line)
+        def confirm_if_wrong(doubt: _Doubt, *witnesses: Any) -> bool:
+            for index in witnesses:
+                if line := self._witnesses.fault_at(points.at(index)):
+                    confirmed.extend(guard._replace(line=line) for guard in doubt.guards)
+                    valid[doubt.broken] = False
+                    return True
+            return False
 
-        for group in groups:
-            if len(chosen := np.flatnonzero(valid & group[0])):
-                chosen = chosen[breaks[chosen] == breaks[chosen].min()]
-                keep_if_wrong(
-                    group, chosen[totals[chosen].argmin()], chosen[totals[chosen].argmax()]
-                )
+        for doubt in doubts:
+            breaking = np.flatnonzero(valid & doubt.broken)
+            if not len(breaking):
+                continue
+            cleanest = breaking[doubts_broken[breaking] == doubts_broken[breaking].min()]
+            smallest = cleanest[totals[cleanest].argmin()]
+            largest = cleanest[totals[cleanest].argmax()]
+            confirm_if_wrong(doubt, smallest, largest)
+
         # Guards that are harmless one by one may not be so together.
-        for among in (points.count_axes(0) == 0, valid):
-            while (breaks * (valid & among)).max() > 1:
-                corner = (breaks * (valid & among)).argmax()
-                narrowest = next(group for group in reversed(groups) if group[0][corner])
-                if not keep_if_wrong(narrowest, corner):
+        has_no_empty_axis = points.count_axes(0) == 0
+        for among in (has_no_empty_axis, valid):
+            while (counts := doubts_broken * (valid & among)).max() > 1:
+                corner = counts.argmax()
+                narrowest = next(doubt for doubt in reversed(doubts) if doubt.broken[corner])
+                if not confirm_if_wrong(narrowest, corner):
                     break
-        return kept
+        return confirmed
 
     @cached_property
     def _unasked(self) -> list[Guard]:
