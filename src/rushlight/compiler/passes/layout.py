@@ -1,12 +1,13 @@
 """Gives each tensor its strides, and a buffer of its own or a place inside another tensor."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.ir.expression import DOT, Load
 from rushlight.compiler.ir.graph import (
     Assembly,
+    Assign,
     Buffer,
     Formula,
     Method,
@@ -15,7 +16,15 @@ from rushlight.compiler.ir.graph import (
     Tensor,
     Update,
 )
-from rushlight.compiler.ir.index import Axis, Quotient, dense_strides, offset_of, terms_of, upper
+from rushlight.compiler.ir.index import (
+    Axis,
+    Quotient,
+    Symbol,
+    dense_strides,
+    offset_of,
+    terms_of,
+    upper,
+)
 from rushlight.compiler.ir.term import free
 from rushlight.compiler.kernels.arrangement import by_pace
 from rushlight.errors import UnsupportedError
@@ -83,6 +92,12 @@ class _Placement:
     def __init__(self, method: Method, orders: dict[Tensor, Order], uses: Counter[Tensor]) -> None:
         self._method, self._orders, self._uses = method, orders, uses
         self._regions = method.regions()
+        self._positions = {step: position for position, step in enumerate(method.steps)}
+        self._assignments = defaultdict[int, list[int]](list)
+        """By the slot of each symbol, the positions of the steps that give it a value."""
+        for step, position in self._positions.items():
+            if isinstance(step, Assign):
+                self._assignments[step.symbol.slot].append(position)
         self._overwritten: set[Tensor] = set()
         """Tensors whose memory an update will change."""
 
@@ -133,6 +148,8 @@ class _Placement:
         ]
         if Counter(moving) != Counter((axis, axis.extent) for axis in formula.axes):
             return
+        if self._is_known_too_late(place, source, copy):
+            return
         if copy in self._overwritten:
             if self._uses[source] > 1 or self._regions[source] != self._regions[copy]:
                 return
@@ -143,3 +160,25 @@ class _Placement:
         if paces == sorted(paces, reverse=True):
             source.place = place._replace(strides=strides)
             copy.definition = Assembly((source,), ())
+
+    def _is_known_too_late(self, place: Place, source: Tensor, copy: Tensor) -> bool:
+        """Whether the place depends on a size that arrives after work on the source has begun."""
+        variables = (each for index in (place.offset, *place.strides) for each in free(index))
+        slots = {each.slot for each in variables if isinstance(each, Symbol)}
+        arrivals = [position for slot in slots for position in self._assignments[slot]]
+        if not arrivals:
+            return False
+        start, end = self._first_write(source), self._positions[copy]
+        return any(start < arrival < end for arrival in arrivals)
+
+    def _first_write(self, tensor: Tensor) -> int:
+        """The position of the earliest step that writes the tensor's memory."""
+        first, pending = self._positions[tensor], [tensor]
+        while pending:
+            part = pending.pop()
+            first = min(first, self._positions[part])
+            if isinstance(part.definition, Assembly):
+                pending.extend(part.operands)
+            elif isinstance(part.definition, Update):
+                pending.append(part.definition.base)
+        return first
