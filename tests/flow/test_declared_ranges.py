@@ -363,8 +363,12 @@ def drawn(seed):
     return function, range(least, least + chance.randint(6, 11))
 
 
+# The last three draw pads within pads, and traces that hold at no size.
+QUICK_SEEDS = {*range(10), 34, 52, 270}
+
+
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 300))]
+    "seed", [n if n in QUICK_SEEDS else pytest.param(n, marks=pytest.mark.slow) for n in range(300)]
 )
 def test_drawn_modules_are_right_at_every_size(seed):
     function, sizes = drawn(seed)

@@ -149,7 +149,17 @@ class _Search:
             "loops over an axis need it to be fixed."
         )
 
+    def _drop_unused(self) -> None:
+        """A trace may hold at no size, or only where an earlier one has since been extended."""
+        taken = np.zeros(len(self.points), bool)
+        for trace, claim in list(self._claims.items()):
+            claimed = np.any([holds(guards, self.points) for guards in claim], 0)
+            if not (claimed & ~taken).any():
+                del self._claims[trace]
+            taken |= claimed
+
     def finish(self, name: str) -> list[Traced]:
+        self._drop_unused()
         records = divide(self.points, list(self._claims.values()))
         self._rejections.report(records[0].declaration)
         if self._untraceable:
