@@ -45,7 +45,7 @@ class Example:
     @classmethod
     def of_program(cls, program: ExportedProgram) -> Example:
         """What the program was traced with, or else inputs of the same sizes."""
-        traced = [node.meta.get("val") for node in graphs.user_inputs(program)]
+        traced = graphs.traced_inputs(program)
         given = pytree.tree_leaves(program.example_inputs)
         if len(given) != len(traced):
             given = traced

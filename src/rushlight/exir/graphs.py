@@ -60,6 +60,11 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     return [node for node, spec in inputs_of(program).items() if spec.kind == InputKind.USER_INPUT]
 
 
+def traced_inputs(program: ExportedProgram) -> list[Any]:
+    """The fake tensor, symbolic number or constant that stood for each flat input."""
+    return [node.meta.get("val") for node in user_inputs(program)]
+
+
 def input_names(program: ExportedProgram) -> list[str]:
     """A name for each flat input: the parameter's, followed by the path into a container."""
     signature = program.module_call_graph[0].signature

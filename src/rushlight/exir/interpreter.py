@@ -47,6 +47,17 @@ class GraphRun(Interpreter):
         return [*results, *inputs]
 
 
+def fails(program: ExportedProgram, calls: list[Example]) -> bool:
+    """Whether PyTorch raises on one of the calls, made in turn from fresh state."""
+    try:
+        run = GraphRun(program)
+        for example in calls:
+            run(example)
+    except Exception:
+        return True
+    return False
+
+
 def _user_specs(program: ExportedProgram) -> list[Any]:
     specs = graphs.inputs_of(program)
     return [specs[node] for node in graphs.user_inputs(program)]

@@ -16,6 +16,7 @@ from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 from rushlight.exir import graphs
 from rushlight.exir.graphs import value_of
 from rushlight.exir.ranges.coverage import Coverage
+from rushlight.exir.ranges.declaration import LARGEST
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.points import every_point_for
 from rushlight.exir.size_graphs import dynamic_sizes, expression_of, linear
@@ -34,7 +35,6 @@ _SELECTIONS = {
     aten.unique_dim.default,
     aten.unique_consecutive.default,
 }
-_LARGEST_INT = 2**63 - 1
 
 
 class Sizes:
@@ -48,12 +48,12 @@ class Sizes:
             **program.range_constraints,
         }
         self._ranges: dict[sympy.Symbol, ValueRanges] = {}
-        inputs = [node.meta.get("val") for node in graphs.user_inputs(program)]
+        inputs = graphs.traced_inputs(program)
         for axis, allowed in coverage.limits.items():
             if line := linear(expression_of(axis.size_in(inputs))):
                 symbol, scale, offset = line
                 least = -((offset - allowed.minimum) // scale)
-                is_open = allowed.maximum == _LARGEST_INT
+                is_open = allowed.maximum == LARGEST
                 greatest = int_oo if is_open else (allowed.maximum - offset) // scale
                 self._ranges.setdefault(symbol, ValueRanges(least, greatest))
         self._bound_data_dependent_sizes(program.graph)
@@ -61,7 +61,7 @@ class Sizes:
     def upper_bound(self, size: int | torch.SymInt) -> int | None:
         """The largest value that a size can take, or None if nothing limits it."""
         upper = self._limits_of(size).upper
-        return int(upper) if upper < _LARGEST_INT - 1 else None
+        return int(upper) if upper < LARGEST - 1 else None
 
     def bounds(self, number: Any) -> tuple[int | None, int | None]:
         """The least and the greatest value of an integer that follows from the inputs' sizes."""
@@ -75,7 +75,7 @@ class Sizes:
         """By interval arithmetic, or where that finds no limit, as for a root, by trying all."""
         limits = self._range_of(expression_of(size), self._traced | self._ranges)
         declaration = self._coverage.declaration
-        if limits.upper < _LARGEST_INT - 1 or not declaration.extents:
+        if limits.upper < LARGEST - 1 or not declaration.extents:
             return limits
         formula = InputSizes.of_program(self._program, declaration.extents).formula(size)
         if formula is None or (points := every_point_for(declaration, formula)) is None:

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from rushlight.errors import ExportError, InputError
 from rushlight.exir import graphs, tracing
 from rushlight.exir.examples import Example
-from rushlight.exir.interpreter import GraphRun
+from rushlight.exir.interpreter import fails
 from rushlight.exir.ranges.coverage import attached_coverage
 
 _MOST_PARTS = 16
@@ -93,16 +93,8 @@ def _for_this_trace(program: ExportedProgram, inputs: list[Any]) -> Iterator[lis
     )
     for part in range(min(max(parts, 1), _MOST_PARTS)):
         attempts = Example(inputs, program.call_spec.in_spec).attempts_at(fitting, part)
-        yield from islice((each.leaves for each in attempts if _runs(program, each)), 1)
-
-
-def _runs(program: ExportedProgram, example: Example) -> bool:
-    """Cutting a sample may leave a length or an index out of range."""
-    try:
-        GraphRun(program)(example)
-    except Exception:
-        return False
-    return True
+        # Cutting a sample may leave a length or an index out of range.
+        yield from islice((each.leaves for each in attempts if not fails(program, [each])), 1)
 
 
 def flat_inputs(program: ExportedProgram, sample: Any, what: str) -> list[Any]:

@@ -34,9 +34,7 @@ def edge_sizes(
     declaration, usual = coverages[0].declaration, sizes_of(example, coverages[0])
     if not declaration.extents:
         return
-    ranges = {
-        s: limits for s, limits in declaration.ranges.items() if s not in declaration.formulas
-    }
+    ranges = declaration.free_ranges()
     centre = {symbol: declaration.value_of(symbol, usual) for symbol in ranges}
     least = {s: max(limits.minimum, -_LARGE_NUMBER) for s, limits in ranges.items()}
     # An integer input often has no maximum.

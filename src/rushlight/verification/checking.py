@@ -13,7 +13,7 @@ from rushlight.exir import ExecutorchProgramManager, agreement, graphs, randomne
 from rushlight.exir.capturing import Captured
 from rushlight.exir.edge import to_edge_program
 from rushlight.exir.examples import Example
-from rushlight.exir.interpreter import GraphRun
+from rushlight.exir.interpreter import GraphRun, fails
 from rushlight.exir.modules.eager import Run
 from rushlight.exir.ranges.coverage import coverage_of, traces_of
 from rushlight.runtime import Model
@@ -53,8 +53,8 @@ class _MethodCheck:
         model: Model | None,
     ) -> None:
         self._name, self._module, self._model = name, captured.module, model
-        self._lowered = list(traces_of(name, program._programs).values())
-        names = list(traces_of(name, program._programs))
+        lowered = traces_of(name, program._programs)
+        self._lowered, names = list(lowered.values()), list(lowered)
         self._traces = [captured.programs[each] for each in names]
         self._quantized = rounded and [rounded[each] for each in names]
         self._example = captured.example or Example.of_program(self._traces[0])
@@ -143,7 +143,7 @@ class _MethodCheck:
         if not isinstance(error, Error | RuntimeError | IndexError):
             raise error
         trace, example = self._traces[number], history[-1]
-        if example is not self._example and self._module and _fails(GraphRun(trace), history):
+        if example is not self._example and self._module and fails(trace, history):
             return  # Eager code may pass over an input that makes no sense, such as a mask of ones.
         message = f"{heading}, though PyTorch does not: {error}"
         # Chance or rounding may have tripped a check of the model's own.
@@ -184,11 +184,3 @@ class _MethodCheck:
             return f"the input {names[position - count]}, after the call,"
         paths = graphs.leaf_paths(self._traces[0].call_spec.out_spec)
         return f"result{paths[position]}" if count > 1 else "the result"
-
-
-def _fails(run: GraphRun, history: list[Example]) -> bool:
-    try:
-        agreement.last_results(run, history)
-    except Exception:
-        return True
-    return False

@@ -38,7 +38,7 @@ class Alternatives:
         self._emitter, self._plan, self._traces = emitter, emitter.builder, traces
         self._coverages = list(map(coverage_of, traces))
         self._declaration = self._coverages[0].declaration
-        self._examples: list[Any] = [node.meta.get("val") for node in graphs.user_inputs(traces[0])]
+        self._examples = graphs.traced_inputs(traces[0])
         self.sizes = list(map(shapes.Sizes, traces, self._coverages, strict=True))
         self.symbols = self._declaration.ranges
         self.inputs = list(map(self._info, range(len(self._examples))))
@@ -93,7 +93,7 @@ class Alternatives:
     ) -> list[Slot]:
         """The trace reads its inputs with the sizes that it fixed, so that a 1 still broadcasts."""
         plan, operands = self._plan, list(inputs)
-        traced: list[Any] = [node.meta.get("val") for node in graphs.user_inputs(program)]
+        traced = graphs.traced_inputs(program)
         for axis in self._declaration.extents:
             if axis.dim is not None and (size := expression_of(axis.size_in(traced))).is_number:
                 whole = operands[axis.input]

@@ -79,7 +79,7 @@ def whole_range(declaration: Declaration) -> Coverage:
 
 def divide(points: Points, claims: Sequence[Sequence[Sequence[Guard]]]) -> list[Coverage]:
     """A record for each trace. Its claim is several lists of guards, one of which must all hold."""
-    masks = [_claimed(claim, points) for claim in claims]
+    masks = [claimed(claim, points) for claim in claims]
     points, inside = _trimmed(points, np.any(masks, 0))
     declaration, earlier = points.declaration, np.zeros(len(points), bool)
     # The call checks these, since the file's ranges cannot say them.
@@ -103,7 +103,7 @@ def divide(points: Points, claims: Sequence[Sequence[Sequence[Guard]]]) -> list[
     return [replace(record, refusal=refusal) for record in records]
 
 
-def _claimed(claim: Sequence[Sequence[Guard]], points: Points) -> np.ndarray:
+def claimed(claim: Sequence[Sequence[Guard]], points: Points) -> np.ndarray:
     return points.values(sympy.Or(*(sympy.And(*(g.condition for g in each)) for each in claim)))
 
 

@@ -38,6 +38,10 @@ class Declaration:
     def labels(self) -> dict[sympy.Symbol, str]:
         return {axis.symbol: self.label(axis) for axis in self.extents}
 
+    def free_ranges(self) -> dict[str, Range]:
+        """Those of the symbols that no formula determines."""
+        return {s: limits for s, limits in self.ranges.items() if s not in self.formulas}
+
     def range_of(self, axis: Axis) -> Range:
         extent = self.extents[axis]
         limits = self.ranges[extent.symbol]

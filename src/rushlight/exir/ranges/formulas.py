@@ -32,7 +32,7 @@ class InputSizes:
 
     @classmethod
     def of_program(cls, program: ExportedProgram, axes: Iterable[Axis]) -> InputSizes:
-        return cls([node.meta.get("val") for node in graphs.user_inputs(program)], axes)
+        return cls(graphs.traced_inputs(program), axes)
 
     def formula(self, value: Any) -> Any:
         """A size or a condition, or None if it depends on more than the inputs' sizes."""

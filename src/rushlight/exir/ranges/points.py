@@ -198,7 +198,7 @@ def _count(limits: Range) -> int:
 
 def points_of(declaration: Declaration, example: AxisSizes, conditions: Iterable[Any]) -> Points:
     """All that are declared, or if they are too many, a sample that suits the conditions."""
-    ranges = _free_ranges(declaration)
+    ranges = declaration.free_ranges()
     if math.prod(map(_count, ranges.values())) <= _MOST:
         return _points(declaration, _grid(ranges), is_complete=True)
     numbers = {abs(int(n)) for each in conditions for n in each.atoms(sympy.Integer)}
@@ -209,17 +209,13 @@ def points_of(declaration: Declaration, example: AxisSizes, conditions: Iterable
 
 def every_point_for(declaration: Declaration, formula: sympy.Basic) -> Points | None:
     """Every combination of the symbols that a formula depends on, unless there are too many."""
-    extents, ranges = declaration.extents.items(), _free_ranges(declaration)
+    extents, ranges = declaration.extents.items(), declaration.free_ranges()
     used = {extent.symbol for axis, extent in extents if axis.symbol in formula.free_symbols}
     if used.isdisjoint(declaration.formulas):
         ranges |= {s: Range(ranges[s].maximum, ranges[s].maximum) for s in ranges.keys() - used}
     if math.prod(map(_count, ranges.values())) > _MOST_FOR_ONE_FORMULA:
         return None
     return _points(declaration, _grid(ranges), is_complete=True)
-
-
-def _free_ranges(declaration: Declaration) -> dict[str, Range]:
-    return {s: limits for s, limits in declaration.ranges.items() if s not in declaration.formulas}
 
 
 def _grid(ranges: dict[str, Range]) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ from rushlight.exir.ranges.coverage import attached_coverage, divide, whole_rang
 from rushlight.exir.ranges.declaration import declared_by
 from rushlight.exir.ranges.points import Points, points_of
 from rushlight.exir.ranges.recording import Guard, Recording, guards_of
-from rushlight.exir.ranges.trace import Trace, holds
+from rushlight.exir.ranges.trace import Trace
 
 
 def to_covered_edge(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
@@ -33,7 +33,7 @@ def to_covered_edge(program: ExportedProgram, preserved: Collection[OpOverload])
         program, edge, example, declaration.extents, [*guards, *recording.guards.values()]
     )
     points = points_of(declaration, trace.example, [guard.condition for guard in trace.guards])
-    claim = [*trace.steering, *trace.needs(points[holds(trace.steering, points)])]
+    claim = trace.validity(points)
     _warn_of_gaps(claim, points)
     divide(points, [[claim]])[0].attach(edge)
     return edge

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from rushlight.errors import Error, ExportError, ExportWarning
 from rushlight.exir import tracing
 from rushlight.exir.examples import AxisSizes, Example
-from rushlight.exir.ranges.coverage import divide, whole_range
+from rushlight.exir.ranges.coverage import claimed, divide, whole_range
 from rushlight.exir.ranges.empties import drop_empty_work
 from rushlight.exir.ranges.equivalence import listing
 from rushlight.exir.ranges.points import Points, describe, points_of
@@ -71,7 +71,7 @@ class _Search:
         self._rejections = Rejections(tracer, self.points)
         self.open = np.ones(len(self.points), bool)
         """The points that are still to be dealt with."""
-        self._claim(trace, self._validity(trace))
+        self._claim(trace, trace.validity(self.points))
 
     def visit(self, sizes: AxisSizes) -> None:
         is_empty = any(size == 0 for axis, size in sizes.items() if axis.dim is not None)
@@ -83,7 +83,7 @@ class _Search:
             captured = attempt.captured()
             if not self._extend_earlier(captured, sizes):
                 trace = attempt.decomposed()
-                self._claim(trace, self._validity(trace))
+                self._claim(trace, trace.validity(self.points))
         except Error as error:
             failure = self._tracer.failure_at(sizes)
             where = describe(self.points.declaration, sizes)
@@ -100,9 +100,6 @@ class _Search:
         self.open &= ~self.points.mask(sizes)
         return None
 
-    def _validity(self, trace: Trace) -> list[Guard]:
-        return [*trace.steering, *trace.needs(self.points[holds(trace.steering, self.points)])]
-
     def _claim(self, trace: Trace, guards: list[Guard]) -> None:
         gained = self.open & holds(guards, self.points)
         if trace not in self._claims:
@@ -112,12 +109,13 @@ class _Search:
 
     def _extend_earlier(self, trace: Trace, sizes: AxisSizes) -> bool:
         """Python often asks about a size and then does the same. That needs no alternative."""
-        guards = self._validity(trace)
+        guards = trace.validity(self.points)
         points = self.points[holds(guards, self.points)]
         if not len(points):
             return False
+        own_listing = _listing(trace, points)
         for earlier in self._claims:
-            if _listing(earlier, points) == _listing(trace, points):
+            if _listing(earlier, points) == own_listing:
                 extended = [*guards, *earlier.needs(points)]
                 if (holds(extended, self.points) & self.points.mask(sizes)).any():
                     self._claim(earlier, extended)
@@ -153,10 +151,10 @@ class _Search:
         """A trace may hold at no size, or only where an earlier one has since been extended."""
         taken = np.zeros(len(self.points), bool)
         for trace, claim in list(self._claims.items()):
-            claimed = np.any([holds(guards, self.points) for guards in claim], 0)
-            if not (claimed & ~taken).any():
+            mask = claimed(claim, self.points)
+            if not (mask & ~taken).any():
                 del self._claims[trace]
-            taken |= claimed
+            taken |= mask
 
     def finish(self, name: str) -> list[Traced]:
         self._drop_unused()
@@ -176,7 +174,7 @@ class _Search:
     def _mixed_calls(self) -> list[Example]:
         """Larger than the example, each trace's own sizes, the least, and the example again."""
         claims = [guards for claim in self._claims.values() for guards in claim]
-        points = self.points[np.any([holds(guards, self.points) for guards in claims], 0)]
+        points = self.points[claimed(claims, self.points)]
         own = [trace.example for trace in self._claims]
         larger, least = (points.nearest({a: n * k for a, n in own[0].items()}) for k in (2, 0))
         return list(map(self._tracer.example.resized, [larger, *own, least, own[0]]))

@@ -47,6 +47,10 @@ class Trace:
         """Where these hold, Python would call the same operators."""
         return [guard for guard in self.guards if guard.steers]
 
+    def validity(self, points: Points) -> list[Guard]:
+        """All that must hold for the trace to be right."""
+        return [*self.steering, *self.needs(points[holds(self.steering, points)])]
+
     def needs(self, points: Points) -> list[Guard]:
         """What else must hold, at points where Python would call the same operators.
 

@@ -15,8 +15,8 @@ from rushlight.llm.tokenizer import Tokenizer
 
 _MOST_BYTES = 256 << 20
 _MOST_SECONDS = 5.0
-# It ends in a space, to show whether the template trims.
 _ROLES = re.compile("system|user|assistant|tool")
+# It ends in a space, to show whether the template trims.
 _CONTINUE_HERE = "RUSHLIGHT_CONTINUES_HERE "
 
 
