@@ -16,7 +16,7 @@ from benchmarks import boards, models, tables
 from benchmarks.measurements import relative_error
 from benchmarks.model_parts import Built, with_statistics
 from rushlight.compiler.pipeline import compile_program
-from rushlight.compiler.target import host_target
+from rushlight.compiler.processors import host_target
 from rushlight.formats.pte import ProgramFile
 
 _Run = tuple[tuple[str, str], int | None]

@@ -38,7 +38,7 @@ class Contest:
 def build(path: str, folder: str) -> dict[str, int]:
     """Both libraries, of which the native one is for the processor that `load` compiles for."""
     from rushlight import standalone
-    from rushlight.compiler.target import host_target
+    from rushlight.compiler.processors import host_target
 
     cpus = {f"{platform.machine()}-linux": host_target().name, "wasm32": None}
     reports = (standalone.build(path, each, folder, cpu=cpus[each], name="net") for each in cpus)

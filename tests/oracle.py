@@ -7,7 +7,7 @@ from closeness import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import rushlight
-from rushlight.compiler.target import host_targets
+from rushlight.compiler.processors import host_targets
 
 TARGET_NAMES = [target.name for target in host_targets()]
 _TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float64: 1e-9}

@@ -13,7 +13,7 @@ from torch import nn
 
 import rushlight
 from rushlight.compiler.emit.probes import compile_probes
-from rushlight.compiler.target import TARGETS
+from rushlight.compiler.processors import TARGETS
 from rushlight.runtime import peaks
 
 MULTIPLY_ADDS = {"body.wide": 64 * 96, "body.narrow": 96 * 32, "head": 32 * 8}

@@ -16,7 +16,7 @@ import numpy as np
 from rushlight.compiler import pipeline
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.emit import entries
-from rushlight.compiler.passes import memory
+from rushlight.compiler.graph.passes import memory
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.callbacks import current_shape

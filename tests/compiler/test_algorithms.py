@@ -14,8 +14,8 @@ from torch.ao.quantization.fx import _decomposed  # noqa: F401  (defines the ope
 from torch.export import Dim
 
 import rushlight
-from rushlight.compiler.ir.transforms import transform
-from rushlight.compiler.target import TARGETS
+from rushlight.compiler.algorithms.winograd.transforms import transform
+from rushlight.compiler.processors import TARGETS
 
 
 def test_each_transform_is_a_convolution():

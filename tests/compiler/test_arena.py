@@ -6,7 +6,7 @@ from oracle import check, exported
 from torch import nn
 
 from rushlight.compiler.pipeline import compile_program
-from rushlight.compiler.target import host_target
+from rushlight.compiler.processors import host_target
 from rushlight.formats.pte import ProgramFile
 
 

@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from rushlight.compiler.ir import index
-from rushlight.compiler.ir.index import Axis, Symbol, flatten, lower, unflatten, upper
-from rushlight.compiler.ir.term import substitute
+from rushlight.compiler.graph import index
+from rushlight.compiler.graph.index import Axis, Symbol, flatten, lower, unflatten, upper
+from rushlight.compiler.graph.term import substitute
 
 SIZE = Symbol(0, 1, 5)
 A, B, C = Axis("a", 7), Axis("b", SIZE), Axis("c", 4)

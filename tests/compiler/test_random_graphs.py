@@ -11,7 +11,7 @@ from selection import slow_except
 from torch.export import Dim
 
 import rushlight
-from rushlight.compiler.target import host_targets
+from rushlight.compiler.processors import host_targets
 
 SIZES = (1, 2, 3, 5, 7, 8, 9, 12, 16, 17, 31, 33)
 LEAST, MOST = 3, 21

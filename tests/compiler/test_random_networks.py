@@ -13,8 +13,8 @@ from compiler.guarded import Guarded
 from oracle import assert_matches, exported
 from torch.export import Dim
 
-from rushlight.compiler.passes import siblings, sparsity, winograd
-from rushlight.compiler.target import host_target
+from rushlight.compiler.graph.passes import siblings, sparsity, winograd
+from rushlight.compiler.processors import host_target
 from rushlight.errors import InputError
 
 QUICK_SEEDS = (4, 6, 10, 18, 25, 28, 39, 55, 58, 61, 64)

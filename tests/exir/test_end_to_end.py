@@ -10,7 +10,7 @@ import rushlight
 from rushlight import runtime
 from rushlight.backends.example.lowering import ExamplePartitioner
 from rushlight.backends.example.running import BACKEND_ID, ExampleRunner
-from rushlight.compiler.operators.registry import OPERATORS
+from rushlight.compiler.graph.operators.registry import OPERATORS
 from rushlight.errors import UnsupportedError
 from rushlight.exir import to_edge
 from rushlight.exir.backend import to_backend

@@ -42,7 +42,7 @@ from rushlight.cli.summary import summarize
 from rushlight.compiler import pipeline
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.emit import entries
-from rushlight.compiler.passes import memory
+from rushlight.compiler.graph.passes import memory
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime import compiling, executable, method, program, state

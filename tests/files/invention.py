@@ -5,8 +5,8 @@ import math
 from files.building import Builder
 from files.mutations import EDGES, FLOATS, NAMES
 
-from rushlight.compiler.operators import OPERATORS
-from rushlight.compiler.operators.signatures import parameters_of
+from rushlight.compiler.graph.operators import OPERATORS
+from rushlight.compiler.graph.operators.signatures import parameters_of
 from rushlight.formats import schema
 from rushlight.formats.scalar_types import dtype_named
 

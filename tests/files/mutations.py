@@ -7,8 +7,8 @@ import pickle
 import struct
 from enum import IntEnum
 
-from rushlight.compiler.operators import OPERATORS
-from rushlight.compiler.operators.signatures import parameters_of
+from rushlight.compiler.graph.operators import OPERATORS
+from rushlight.compiler.graph.operators.signatures import parameters_of
 from rushlight.errors import FormatError
 from rushlight.formats import DataEntry, DataPayload, FlatTensorSerializer, schema
 from rushlight.formats.cord import Cord

@@ -28,7 +28,7 @@ def test_no_mutant_does_harm(count):
 
 def test_a_stray_access_is_noticed():
     shifted = (
-        "from rushlight.compiler.kernels.nest import Lowering\n"
+        "from rushlight.compiler.schedule.nest import Lowering\n"
         "import os\n"
         "real = Lowering.addresses\n"
         "def shift(): Lowering.addresses = lambda s: [w + n % 2 for n, w in enumerate(real(s))]\n"

@@ -7,9 +7,9 @@ import pytest
 from files.building import Builder
 
 import rushlight
-from rushlight.compiler.operators import OPERATORS
-from rushlight.compiler.operators.signatures import parameters_of
-from rushlight.compiler.passes.memory import Arena
+from rushlight.compiler.graph.operators import OPERATORS
+from rushlight.compiler.graph.operators.signatures import parameters_of
+from rushlight.compiler.schedule.memory import Arena
 from rushlight.errors import ExecutionError, FormatError, LimitError, UnsupportedError
 from rushlight.formats import schema
 from rushlight.formats.metadata import Metadata

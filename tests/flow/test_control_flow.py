@@ -9,7 +9,7 @@ from torch._higher_order_ops import scan
 from torch.export import Dim
 
 import rushlight
-from rushlight.compiler.operators.registry import OPERATORS
+from rushlight.compiler.graph.operators.registry import OPERATORS
 from rushlight.errors import UnsupportedError
 from rushlight.exir import ExportPass, to_edge
 

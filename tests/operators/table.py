@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import Path
 
-from rushlight.compiler.operators import registry
+from rushlight.compiler.graph.operators import registry
 from rushlight.exir.decompositions import DECOMPOSITIONS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"

@@ -7,9 +7,9 @@ from torch import nn
 from torch.export import Dim
 from torch.nn import functional
 
-from rushlight.compiler.operators import OPERATORS
-from rushlight.compiler.operators.complex_numbers import COMPLEX_FORMS
-from rushlight.compiler.operators.complex_support import UNCHANGED
+from rushlight.compiler.graph.operators import OPERATORS
+from rushlight.compiler.graph.operators.complex_numbers import COMPLEX_FORMS
+from rushlight.compiler.graph.operators.complex_support import UNCHANGED
 from rushlight.errors import UnsupportedError
 
 both_types = pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)

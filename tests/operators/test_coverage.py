@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from operators import table
 
-from rushlight.compiler.operators import OPERATORS
+from rushlight.compiler.graph.operators import OPERATORS
 from rushlight.exir.emit.out_variants import out_variant
 
 aten = torch.ops.aten

@@ -7,7 +7,7 @@ from torch import fft, nn
 from torch.export import Dim
 
 import rushlight
-from rushlight.compiler.target import host_target
+from rushlight.compiler.processors import host_target
 
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 

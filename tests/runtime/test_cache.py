@@ -10,7 +10,7 @@ from oracle import assert_matches, exported
 
 import rushlight
 from rushlight.compiler import pipeline
-from rushlight.compiler.ir import graph
+from rushlight.compiler.graph import graph
 from rushlight.runtime import cache, compiling
 from rushlight.runtime.model import load_uncached
 
@@ -76,7 +76,7 @@ def test_a_warm_load_imports_neither_a_pass_nor_llvm(programs, folder, tmp_path)
     (tmp_path / "model.pte").write_bytes(programs[0])
     code = "import rushlight, sys; rushlight.load('model.pte'); print(*sys.modules)"
     runs = [subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) for _ in range(2)]
-    assert [b"rushlight.compiler.passes" in run for run in runs] == [True, False]
+    assert [b"rushlight.compiler.graph.passes" in run for run in runs] == [True, False]
     assert [b"llvmlite.binding" in run for run in runs] == [True, False]
     assert not any(b"ml_dtypes" in run for run in runs)
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import rushlight
 from rushlight import llm
-from rushlight.compiler.target import TARGETS, host_target
+from rushlight.compiler.processors import TARGETS, host_target
 from rushlight.errors import FileError, LimitError
 from rushlight.runtime import Runtime, register_operator
 

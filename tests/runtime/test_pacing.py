@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from rushlight.compiler.emit.pacing import CHOOSE, LEARN
-from rushlight.compiler.pipeline import compile_support
+from rushlight.compiler.emit.support import compile_support
+from rushlight.compiler.processors import host_target
 from rushlight.compiler.support import PACE_WORDS
-from rushlight.compiler.target import host_target
 from rushlight.runtime.native import Library, address_of
 
 

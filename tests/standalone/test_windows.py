@@ -15,10 +15,10 @@ from targets.machines import tool
 from wine import windows_folder, wine
 
 from rushlight.compiler.dtypes import INT64
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import stack_array
 from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import stack_array
-from rushlight.compiler.target import host_targets
+from rushlight.compiler.processors import host_targets
 from rushlight.errors import FileError
 from rushlight.standalone import PLATFORMS, build
 from rushlight.standalone.windows import IMPORTS

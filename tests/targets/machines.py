@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from rushlight.compiler.target import TARGETS, host_targets
+from rushlight.compiler.processors import TARGETS, host_targets
 
 HERE = Path(__file__).parent
 _SECTOR, _CYLINDER = 512, 16 * 63 * 512

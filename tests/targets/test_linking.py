@@ -14,10 +14,10 @@ from targets.machines import Native, Qemu, tool
 from torch import nn
 
 import rushlight
+from rushlight.compiler.emit.support import compile_support
 from rushlight.compiler.host import host_features
-from rushlight.compiler.pipeline import compile_support
+from rushlight.compiler.processors import TARGETS, host_target
 from rushlight.compiler.support import BRIDGE
-from rushlight.compiler.target import TARGETS, host_target
 from rushlight.errors import UnsupportedError
 from rushlight.runtime.linker import link, macho
 

@@ -13,7 +13,7 @@ from torch.export import Dim
 from torch.nn import functional
 
 from rushlight.compiler.pipeline import compile_program
-from rushlight.compiler.target import TARGETS, host_target
+from rushlight.compiler.processors import TARGETS, host_target
 from rushlight.errors import ExecutionError
 from rushlight.formats.pte import ProgramFile
 

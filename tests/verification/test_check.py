@@ -14,7 +14,7 @@ import rushlight
 from rushlight.backends.example.lowering import ExamplePartitioner
 from rushlight.backends.example.payload import BACKEND_ID
 from rushlight.backends.example.running import ExampleRunner
-from rushlight.compiler.operators import OPERATORS
+from rushlight.compiler.graph.operators import OPERATORS
 from rushlight.errors import ExportError, ExportWarning, LimitError
 from rushlight.runtime import callbacks
 
@@ -100,7 +100,7 @@ def test_state_that_is_held_outside_the_module_shows_on_a_later_call():
 
 def miscompile_sine(monkeypatch, other):
     wrong = {**OPERATORS, "aten::sin.out": OPERATORS[other]}
-    monkeypatch.setattr("rushlight.compiler.lifting.lifter.OPERATORS", wrong)
+    monkeypatch.setattr("rushlight.compiler.graph.lifting.lifter.OPERATORS", wrong)
 
 
 def test_a_fault_in_the_compiler_is_found_in_its_layer(monkeypatch):

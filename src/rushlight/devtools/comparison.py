@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Interpreter, Node
 
-from rushlight.compiler.lifting.instructions import Instructions
+from rushlight.compiler.graph.lifting.instructions import Instructions
 from rushlight.devtools.probes import Probe, find_layers, with_probes
 from rushlight.errors import InputError
 from rushlight.exir import graphs, randomness, tracing

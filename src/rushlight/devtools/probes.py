@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rushlight.compiler.lifting.instructions import Instructions
+from rushlight.compiler.graph.lifting.instructions import Instructions
 from rushlight.formats import schema
 from rushlight.formats.files import unchanged
 from rushlight.formats.metadata import METADATA_KEY, Metadata, MethodInfo

@@ -69,7 +69,7 @@ def backend_names() -> list[str]:
 
 
 def operator_names() -> set[str]:
-    from rushlight.compiler.operators import OPERATORS
+    from rushlight.compiler.graph.operators import OPERATORS
 
     return {*OPERATORS, *_operators, *_offered("rushlight.operators")}
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rushlight import system
 from rushlight.compiler.artifact import Artifact
-from rushlight.compiler.ir.index import forget_results
+from rushlight.compiler.graph.index import forget_results
 from rushlight.runtime.threads import support_library
 
 _THRESHOLDS = 50_000, 1000

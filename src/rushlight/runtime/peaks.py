@@ -11,7 +11,8 @@ from rushlight.compiler.emit.probes import (
     compile_probes,
     multiply_adds_per_round,
 )
-from rushlight.compiler.target import Target, host_target
+from rushlight.compiler.processors import host_target
+from rushlight.compiler.target import Target
 from rushlight.runtime.native import Library, address_of, allocate
 from rushlight.runtime.processors import usable_cores
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rushlight import system
 from rushlight.compiler.artifact import Artifact, Source
-from rushlight.compiler.target import host_target, host_targets
+from rushlight.compiler.processors import host_target, host_targets
 from rushlight.errors import InputError
 from rushlight.formats.files import unchanged
 from rushlight.formats.scalar_types import ScalarType
@@ -138,7 +138,9 @@ class Program:
         skip, shown = (os.environ.get(f"RUSHLIGHT_{name}", "") for name in ("SKIP", "SHOW"))
         with self.unchanged():
             if skip or shown or not self._use_cache:
-                artifact = self._compile(skip.replace(",", " ").split(), shown.split(","))
+                artifact = self._compile(
+                    skip.replace(",", " ").split(), shown.replace(",", " ").split()
+                )
             else:
                 options = self.target, self._traced, self.limits
                 artifact = cached(self._bytes, options, lambda: self._compile([], []))
@@ -154,13 +156,12 @@ class Program:
         from rushlight.runtime.compiling import compile_frugally
 
         def show(stage: str, text: str) -> None:
-            if stage in shown or "all" in shown:
-                print(f"--- after {stage}\n{text}", file=sys.stderr)
+            print(f"--- after {stage}\n{text}", file=sys.stderr)
 
-        hosted = True
-        options = skip, show if any(shown) else None, self._traced, self.limits, hosted
+        options = {"skip": skip, "shown": shown, "show": show, "traced": self._traced}
+        build = partial(compile_program, file, self.target, limits=self.limits, hosted=True)
         with self.unchanged():  # so that code for a mixture of two files never reaches the cache
-            return compile_frugally(lambda: compile_program(file, self.target, *options))
+            return compile_frugally(lambda: build(**options))
 
     def require_data_used(self) -> None:
         """To be called once the weights have been read."""

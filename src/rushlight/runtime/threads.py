@@ -8,8 +8,8 @@ from numbers import Integral
 import numpy as np
 
 from rushlight import system
+from rushlight.compiler.processors import host_target
 from rushlight.compiler.support import LINE, MOST_THREADS, WORK, Pool, Worker
-from rushlight.compiler.target import host_target
 from rushlight.errors import InputError
 from rushlight.runtime import processors
 from rushlight.runtime.cache import cached
@@ -21,7 +21,7 @@ def support_library() -> Library:
     target = host_target("baseline")
 
     def build() -> bytes:
-        from rushlight.compiler.pipeline import compile_support
+        from rushlight.compiler.emit.support import compile_support
 
         return compile_support(target)
 

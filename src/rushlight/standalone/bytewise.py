@@ -1,8 +1,8 @@
 """Clearing and copying memory, in whatever way is best on the target."""
 
 from rushlight.compiler.dtypes import BOOL, UINT8
-from rushlight.compiler.language.memory import Pointer
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.emit.language.memory import Pointer
+from rushlight.compiler.emit.language.values import Value
 
 
 def clear(memory: Pointer, size: Value | int) -> None:

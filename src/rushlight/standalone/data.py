@@ -6,9 +6,9 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import ALIGNMENT
 from rushlight.compiler.dtypes import UINT8
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import POINTER, Pointer
 from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import POINTER, Pointer
 from rushlight.compiler.target import Target
 
 _BYTE = ir.IntType(8)

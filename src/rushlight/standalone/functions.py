@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from rushlight.compiler.artifact import ALIGNMENT, Slot, Source
 from rushlight.compiler.dtypes import BOOL, INT64, UINT8, UINT32, UINT64, real_type
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.emit.language.values import Value, where
 from rushlight.compiler.emit.objects import new_module
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, stack_array
-from rushlight.compiler.language.values import Value, at_most, where
+from rushlight.compiler.graph.primitives.maths import at_most
 from rushlight.compiler.target import Target
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.standalone import messages

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from rushlight.compiler.dtypes import INT64, UINT8, UINT64
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, where
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value, where
 from rushlight.errors import plain
 
 _DETAIL = 1

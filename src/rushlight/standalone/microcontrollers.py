@@ -3,48 +3,10 @@
 from functools import partial
 from typing import NamedTuple
 
-from rushlight.compiler.target import Dot, Target
+from rushlight.compiler import processors
+from rushlight.compiler.target import Target
 from rushlight.standalone.library import Files, Library, Platform
 from rushlight.standalone.native import render_c, static_files
-
-_SMLAD = Dot("llvm.arm.smlad", 4, "int16", "int16", scalar_sums=5, by_words=True)
-_VMLADAVA = Dot("llvm.arm.mve.vmldava.v16i8", 16, "int8", "int8", scalar_sums=4)
-
-_M4 = Target(
-    name="hard",
-    triple="thumbv7em-unknown-none-eabihf",
-    cpu="cortex-m4",
-    features=(),
-    lanes=1,
-    registers=28,
-    cache_bytes=1 << 30,  # there is none to divide the weights for
-    dots=(_SMLAD,),
-    threaded=False,
-    # One rounding in a multiply-add gives the answers of the hosts.
-    tuning=("-slowfpvfmx",),
-)
-# Not every Cortex-M7 has double precision.
-_M7 = _M4._replace(cpu="cortex-m7", tuning=(*_M4.tuning, "-fp64"))
-_M33 = _M4._replace(triple="thumbv8m.main-unknown-none-eabihf", cpu="cortex-m33")
-_M55 = _M4._replace(
-    triple="thumbv8.1m.main-unknown-none-eabihf",
-    cpu="cortex-m55",
-    lanes=4,
-    registers=8,
-    dots=(_VMLADAVA,),
-)
-_RV32 = _M4._replace(
-    name="imac",
-    triple="riscv32-unknown-none-elf",
-    cpu="generic-rv32",
-    features=("m", "a", "c"),
-    registers=22,
-    dots=(Dot(None, 1, "int16", "int16", accumulates=False),),
-    abi="ilp32",
-    # Otherwise all of a tile's products are made before any is added, and they spill.
-    tuning=("+disable-latency-sched-heuristic",),
-)
-_RV32_FLOAT = _RV32._replace(name="imafc", features=(*_RV32.features, "f"), abi="ilp32f")
 
 
 class Board(NamedTuple):
@@ -120,9 +82,11 @@ def _arm(target: Target, summary: str) -> Platform:
 
 
 MICROCONTROLLERS = (
-    _arm(_M4, "Cortex-M4 with an FPU"),
-    _arm(_M7, "Cortex-M7"),
-    _arm(_M33, "Cortex-M33 with DSP and an FPU"),
-    _arm(_M55, "Cortex-M55, with Helium"),
-    _platform("riscv32", "32-bit RISC-V with no operating system", _RV32, _RV32_FLOAT),
+    _arm(processors.CORTEX_M4, "Cortex-M4 with an FPU"),
+    _arm(processors.CORTEX_M7, "Cortex-M7"),
+    _arm(processors.CORTEX_M33, "Cortex-M33 with DSP and an FPU"),
+    _arm(processors.CORTEX_M55, "Cortex-M55, with Helium"),
+    _platform(
+        "riscv32", "32-bit RISC-V with no operating system", processors.RV32, processors.RV32_FLOAT
+    ),
 )

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
+from rushlight.compiler import processors
 from rushlight.compiler.emit import coff
-from rushlight.compiler.target import TARGETS, Dot, Target
+from rushlight.compiler.processors import TARGETS
+from rushlight.compiler.target import Target
 from rushlight.errors import InputError
 from rushlight.standalone.library import Package, Platform
 from rushlight.standalone.microcontrollers import MICROCONTROLLERS
@@ -11,8 +13,14 @@ from rushlight.standalone.native import android_files, linux_files, macos_files,
 from rushlight.standalone.web import web_files
 from rushlight.standalone.windows import windows_files
 
-_X86 = ("avx2", "baseline", "avx2-vnni", "avx512", "avx512-vnni")
-_ARM = ("neon", "neon-dot", "neon-i8mm")
+
+def _levels(architecture: str, *first: str) -> tuple[str, ...]:
+    """The default is the first. The others follow from the least capable up."""
+    own = (name for name, each in reversed(TARGETS.items()) if each.architecture == architecture)
+    return (*first, *(name for name in own if name not in (*first, "baseline")))
+
+
+_X86, _ARM = _levels("x86_64", "avx2", "baseline"), _levels("aarch64")
 
 
 def _cpus(triple: str, *names: str) -> dict[str, Target]:
@@ -33,38 +41,18 @@ def _arm(
     return Platform(name, summary, tuple(cpus.values()), cpus[names[0]], package)
 
 
-_RV64 = Target(
-    name="scalar",
-    triple="riscv64-unknown-linux-gnu",
-    cpu="generic-rv64",
-    features=("m", "a", "f", "d", "c"),
-    lanes=1,
-    registers=30,
-    cache_bytes=256 << 10,
-    dots=(Dot(None, 1, "int16", "int16", accumulates=False),),
-    abi="lp64d",
-)
-_RVV = _RV64._replace(name="rvv", features=(*_RV64.features, "v"), lanes=4)
-
-_WASM = Target(
-    name="simd",
-    triple="wasm32-unknown-unknown",
-    cpu="mvp",
-    features=("simd128", "bulk-memory", "nontrapping-fptoint", "sign-ext"),
-    lanes=4,
-    registers=11,  # V8 loads a whole step before it multiplies, and x86 has sixteen in all
-    cache_bytes=256 << 10,
-    dots=(Dot("llvm.wasm.dot", 2, "int16", "int16", accumulates=False),),
-    threaded=False,
-)
-_RELAXED = _WASM._replace(name="relaxed-simd", features=(*_WASM.features, "relaxed-simd"))
-
 PLATFORMS = {
     platform.name: platform
     for platform in (
         _x86("x86_64-linux", "Linux on x86-64", "x86_64-unknown-linux-gnu", linux_files),
         _arm("aarch64-linux", "Linux on 64-bit Arm", "aarch64-unknown-linux-gnu", linux_files),
-        Platform("riscv64-linux", "Linux on 64-bit RISC-V", (_RVV, _RV64), _RV64, linux_files),
+        Platform(
+            "riscv64-linux",
+            "Linux on 64-bit RISC-V",
+            (processors.RVV, processors.RV64),
+            processors.RV64,
+            linux_files,
+        ),
         _x86("x86_64-windows", "Windows 10 and later", coff.LIBRARY_TRIPLE, windows_files),
         _arm(
             "aarch64-android",
@@ -101,7 +89,14 @@ PLATFORMS = {
             static_files,
             _ARM[1:],
         ),
-        Platform("wasm32", "Browsers and Node", (_WASM, _RELAXED), _WASM, web_files, 1_000_000_000),
+        Platform(
+            "wasm32",
+            "Browsers and Node",
+            (processors.WASM, processors.WASM_RELAXED),
+            processors.WASM,
+            web_files,
+            1_000_000_000,
+        ),
         *MICROCONTROLLERS,
     )
 }

@@ -4,9 +4,9 @@ from functools import reduce
 from operator import and_
 
 from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, constant_bytes, stack_array
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable, constant_bytes, stack_array
+from rushlight.compiler.emit.language.values import Value
 from rushlight.compiler.target import Target
 
 # The leaf, subleaf, register and bit of CPUID that report each feature.

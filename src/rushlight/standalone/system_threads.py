@@ -3,8 +3,8 @@
 from enum import IntEnum
 
 from rushlight.compiler.dtypes import INT32, INT64
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value
 
 
 class Word(IntEnum):

@@ -2,9 +2,9 @@
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT64, UINT8
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer
 from rushlight.compiler.emit.pool import add_pool
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.support import LINE, MOST_THREADS, Pool, Worker
 from rushlight.standalone.bytewise import clear
 from rushlight.standalone.functions import Functions, unsigned

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from rushlight.compiler.lifting.instructions import VIEW, Instructions
+from rushlight.compiler.graph.lifting.instructions import VIEW, Instructions
 from rushlight.formats import schema
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import byte_size, numpy_dtype

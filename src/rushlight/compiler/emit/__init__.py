@@ -1,1 +1,1 @@
-"""From steps and kernels to object code."""
+"""The third stage: renders a plan as LLVM IR, and that as object code. It decides nothing."""

@@ -10,11 +10,11 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT32, INT64
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value
 from rushlight.compiler.emit.pacing import add_pacing
 from rushlight.compiler.emit.tracing import nanoseconds
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value
 from rushlight.compiler.support import BRIDGE, MISMATCH, Bridge
 from rushlight.compiler.target import Target
 

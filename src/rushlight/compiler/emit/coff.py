@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from rushlight.compiler.language.memory import constant_bytes
+from rushlight.compiler.emit.language.memory import constant_bytes
 
 # Objects for `msvc` need a symbol of Microsoft's (`_fltused`), and those for `gnu` hold directives
 # that only MinGW's linkers know. These have neither, and the same calling convention.

@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT64
-from rushlight.compiler.ir.graph import (
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.emit.language.values import Value
+from rushlight.compiler.graph.index import Index, Symbol, prod, upper
+from rushlight.compiler.graph.method import (
     Assign,
     Buffer,
     Given,
@@ -23,12 +27,9 @@ from rushlight.compiler.ir.graph import (
     Tensor,
     Update,
 )
-from rushlight.compiler.ir.index import Index, Symbol, product, upper
-from rushlight.compiler.ir.term import free
-from rushlight.compiler.ir.together import Together
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, stack_array
-from rushlight.compiler.language.values import Value, at_least
+from rushlight.compiler.graph.primitives.maths import at_least
+from rushlight.compiler.graph.term import free
+from rushlight.compiler.schedule.fusion_group import FusionGroup
 
 
 class Claim(NamedTuple):
@@ -83,17 +84,17 @@ class Demand:
 
     def _elements(self, step: Step) -> Iterator[tuple[Tensor, Index]]:
         """Each tensor that a step writes, and how many of its elements."""
-        if isinstance(step, Together):
+        if isinstance(step, FusionGroup):
             yield from ((each, each.count) for each in step.whole)
         elif isinstance(step, Store):
             for value, to, corner in zip(step.tensors, step.variables, step.corners, strict=True):
                 # A loop that stores a row will store them all.
                 sizes = zip(value.shape, to.shape, corner, strict=True)
-                yield to, product(part if start == 0 else whole for part, whole, start in sizes)
+                yield to, prod(part if start == 0 else whole for part, whole, start in sizes)
         elif isinstance(step, Tensor) and not isinstance(definition := step.definition, Given):
             is_state = step.place is not None and step.place.buffer.slot in self._states
             if is_state and isinstance(definition, Update):
-                yield step, product(axis.extent for axis in definition.formula.axes)
+                yield step, prod(axis.extent for axis in definition.formula.axes)
             else:
                 yield step, step.count
 

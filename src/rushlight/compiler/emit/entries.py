@@ -14,45 +14,43 @@ from llvmlite import ir
 from rushlight.compiler.artifact import Callback, Entry, Port, Problem, Slot, Trace
 from rushlight.compiler.dtypes import INT64, UINT8
 from rushlight.compiler.emit import interrupts
+from rushlight.compiler.emit.kernels.evaluator import Evaluator
+from rushlight.compiler.emit.kernels.kernel import CpuKernel
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value, where
+from rushlight.compiler.emit.objects import new_module
 from rushlight.compiler.emit.tracing import add_marker, bytes_moved, weights_read
-from rushlight.compiler.ir.graph import (
+from rushlight.compiler.graph.index import Index, maximum, minimum, upper
+from rushlight.compiler.graph.method import (
     Assign,
     Call,
     Effect,
     Guard,
     Jump,
     Label,
-    Method,
     Rescue,
     Return,
     Tensor,
 )
-from rushlight.compiler.ir.index import Index, maximum, minimum, upper
-from rushlight.compiler.kernels.choice import Chooser, Launch
-from rushlight.compiler.kernels.evaluator import Evaluator
-from rushlight.compiler.kernels.kernel import Kernel
-from rushlight.compiler.kernels.nest import Lowering
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, where
-from rushlight.compiler.passes.memory import Arena, weights_of
+from rushlight.compiler.schedule.kernel import Kernel
+from rushlight.compiler.schedule.launches import Launch
+from rushlight.compiler.schedule.nest import Lowering
+from rushlight.compiler.schedule.plan import Dispatch, Plan
 from rushlight.compiler.support import RAISED, Host
 from rushlight.compiler.target import Target
-from rushlight.formats.container import round_up
 
-# Instructions, below which handing work to another core costs more than it saves.
-_WORTH_THREADS = 8000
 # An entry runs each instruction once, and optimising it would cost more than all the kernels.
 _UNOPTIMISED = ("noinline", "optnone")
+_SMALL = ("optsize", "minsize")
 
 
 class Emitter:
     """Adds methods to a module. They share its kernels."""
 
-    def __init__(self, module: ir.Module, target: Target, traced: bool = False) -> None:
-        self.module, self.target = module, target
-        self.chooser = Chooser(target)
-        self.marker = add_marker(module, target) if traced else None
+    def __init__(self, target: Target, traced: bool = False) -> None:
+        self.module, self.target = new_module(target), target
+        self.marker = add_marker(self.module, target) if traced else None
         self._functions: dict[object, Function] = {}
         self._dispatch = self._dispatcher() if target.threaded else None
 
@@ -107,6 +105,7 @@ class Emitter:
         return self._functions[members, kind]
 
     def _kernel(self, kernel: Kernel, operand_count: int, kind: type[Function]) -> Function:
+        assert isinstance(kernel, CpuKernel)
         if (kernel, kind) not in self._functions:
             name = f"{kernel.name}.{len(self._functions)}"
             function = self._functions[kernel, kind] = kind(self.module, self.target, name, 5)
@@ -132,7 +131,8 @@ class Emitter:
         function = Function(self.module, self.target, "dispatch", 5)
         address, kernel, table, tasks, work = function.parameters
         context = Pointer.at(address, INT64)
-        with function.when((work >= _WORTH_THREADS) & (tasks > 1) & (context[Slot.THREADS] > 1)):
+        is_large = work >= self.target.machine.sharing_instructions
+        with function.when(is_large & (tasks > 1) & (context[Slot.THREADS] > 1)):
             function.call(context[Slot.PARALLEL], address, kernel, table, tasks, returns=INT64)
             function.finish()
         with function.when(tasks > 0):
@@ -163,51 +163,47 @@ def _tensor_ports(ports: Any) -> Iterator[Port]:
 
 
 class EntryWriter:
-    def __init__(self, emitter: Emitter, method: Method, symbol: str) -> None:
-        self._emitter, self._method, self._symbol = emitter, method, symbol
+    def __init__(self, emitter: Emitter, plan: Plan, symbol: str) -> None:
+        self._emitter, self._plan, self._method, self._symbol = emitter, plan, plan.method, symbol
         self._function = Function(emitter.module, emitter.target, symbol, 1, public=True)
-        for attribute in ("optsize", "minsize") if emitter.target.bare_metal else _UNOPTIMISED:
+        for attribute in _SMALL if emitter.target.machine.prefers_small_code else _UNOPTIMISED:
             self._function.llvm.attributes.add(attribute)
         self._context = Pointer.at(self._function.parameters[0], INT64)
         self._problems: list[Problem] = []
         self._callbacks: list[Callback] = []
-        self._kernels: list[Kernel] = []
-        self._arena = Arena(method, emitter.chooser)
         self._status = Variable(self._function.word(0))
         self._labels: dict[Label, ir.Block] = defaultdict(self._function.label)
         self._rescue: ir.Block | None = None
-        self._trace = Trace(method.new_slot(), ()) if emitter.marker else None
-        method.slots += bool(self._trace)
+        self._trace = Trace(plan.method.slots, ()) if emitter.marker else None
 
     def write(self) -> Entry:
-        method = self._method
+        plan, method = self._plan, self._method
         self._context[Slot.FAILURE] = 0
         self._mark("", "")
-        for step in self._emitter.chooser.schedule(method):
+        for step in plan.steps:
             self._step(step)
         self._function.finish()
-        scratch_bytes = max((each.scratch_bytes for each in self._kernels), default=0)
+        usual = [kernel for kernel in plan.kernels if not kernel.is_alternative]
+        most_work = max((upper(kernel.work) for kernel in plan.kernels), default=0)
         return Entry(
             symbol=self._symbol,
-            slots=method.slots,
-            arena_bytes=self._arena.size,
-            scratch_bytes=round_up(scratch_bytes, self._emitter.target.alignment),
+            slots=method.slots + 2 * bool(self._trace),
+            arena_bytes=plan.arena.size,
+            scratch_bytes=plan.scratch_bytes,
             problems=tuple(self._problems),
             callbacks=tuple(self._callbacks),
             signature=method.signature,
             states=tuple(method.states),
-            multiply_adds=sum(
-                upper(k.multiply_adds) for k in self._kernels if not k.is_alternative
-            ),
-            weight_bytes=sum(buffer.size for buffer in weights_of(method)),
-            kernels=tuple(each.name for each in self._kernels if not each.is_alternative),
-            fullest=self._arena.fullest,
-            shares_work=any(upper(each.work) >= _WORTH_THREADS for each in self._kernels),
+            multiply_adds=sum(upper(kernel.multiply_adds) for kernel in usual),
+            weight_bytes=plan.weight_bytes,
+            kernels=tuple(kernel.name for kernel in usual),
+            fullest=plan.arena.fullest,
+            shares_work=most_work >= self._emitter.target.machine.sharing_instructions,
             trace=self._trace,
         )
 
-    def _step(self, step: list[Launch] | Effect) -> None:
-        if isinstance(step, list):
+    def _step(self, step: Dispatch | Effect) -> None:
+        if isinstance(step, Dispatch):
             self._launch(step)
         elif isinstance(step, Guard):
             holds, *details = self._evaluate(step.value, *step.details)
@@ -268,10 +264,10 @@ class EntryWriter:
         )
         return [code.value(term) for term in lowered]
 
-    def _launch(self, group: list[Launch]) -> None:
-        function, (kernel, operands, tasks) = self._function, group[0]
-        self._kernels += [launch.kernel for launch in group]
-        self._run(group, *self._evaluate(_shares(group), kernel.work))
+    def _launch(self, step: Dispatch) -> None:
+        function, group = self._function, step.launches
+        kernel, operands, tasks = group[0]
+        self._run(step, *self._evaluate(_shares(group), kernel.work))
         if self._trace:
             result, runs = group[0].result, minimum(tasks, 1)
             with function.when(self._evaluate(runs)[0] > 0):
@@ -283,9 +279,8 @@ class EntryWriter:
                 self._stop(failure + len(self._problems))
             self._problems += operands.problems
 
-    def _run(self, group: list[Launch], tasks: Value, work: Value) -> None:
-        backwards = group[0].result in self._arena.backwards
-        self._emitter.run(self._function, group, tasks, work, backwards)
+    def _run(self, step: Dispatch, tasks: Value, work: Value) -> None:
+        self._emitter.run(self._function, step.launches, tasks, work, step.backwards)
 
     def _call(self, call: Call) -> None:
         ports = _tensor_ports((call.callback.arguments, call.callback.results))

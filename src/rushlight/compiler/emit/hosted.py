@@ -10,41 +10,37 @@ from rushlight.compiler.emit.interrupts import (
     host_of,
     is_interrupted,
 )
-from rushlight.compiler.ir.graph import Assign, Effect, Guard, Jump, Label, Method, Return, Store
-from rushlight.compiler.ir.index import upper
-from rushlight.compiler.kernels.choice import Chooser, Launch
-from rushlight.compiler.language.memory import Variable
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.emit.language.memory import Variable
+from rushlight.compiler.emit.language.values import Value
+from rushlight.compiler.graph.index import upper
+from rushlight.compiler.graph.method import (
+    Assign,
+    Effect,
+    Guard,
+    Jump,
+    Label,
+    Return,
+    Store,
+    buffer_of,
+)
+from rushlight.compiler.schedule.plan import Dispatch, Plan
 from rushlight.compiler.support import RAISED, SURELY_FITS, Host
 
 _TOO_LARGE = "the call needs at least ", " bytes, and this machine has ", " for it"
 
 
-def _state_stores(method: Method, chooser: Chooser) -> list[Launch]:
-    """What changes state for good. An update in place does not, since it can be undone."""
-    slots = {state.slot for state in method.states}
-    return [
-        launch
-        for step in method.steps
-        if isinstance(step, Store)
-        if any(each.place and each.place.buffer.slot in slots for each in step.variables)
-        for launch in chooser.launches(step)
-    ]
-
-
 class HostedWriter(EntryWriter):
-    def __init__(self, emitter: Emitter, method: Method, symbol: str) -> None:
-        super().__init__(emitter, method, symbol)
-        self._host = host_of(self._context)
+    def __init__(self, emitter: Emitter, plan: Plan, symbol: str) -> None:
+        super().__init__(emitter, plan, symbol)
+        method, self._host = plan.method, host_of(self._context)
         for word in (Host.DUE, Host.IS_LONG, Host.RAISED):
             self._host[word] = 0
-        self._state_stores = _state_stores(method, emitter.chooser)
         self._is_committed = False
         self._position = 0
         self._label_positions: dict[Label, int] = {}
         self._steps_since_poll = Variable(self._function.constant(0))
 
-        self._demand = Demand(method, self._arena.first, self._arena.size)
+        self._demand = Demand(method, plan.arena.first, plan.arena.size)
         self._unchecked: list[Claim] = []
         self._tally: Tally | None = None
         is_large = self._demand.varies and self._demand.most > SURELY_FITS
@@ -58,7 +54,7 @@ class HostedWriter(EntryWriter):
     def write(self) -> Entry:
         return super().write()._replace(demand=self._demand.most, demand_varies=self._demand.varies)
 
-    def _step(self, step: list[Launch] | Effect) -> None:
+    def _step(self, step: Dispatch | Effect) -> None:
         self._position += 1
         if not isinstance(step, Guard | Assign):  # These may give a better reason to refuse.
             self._check_memory()
@@ -66,11 +62,18 @@ class HostedWriter(EntryWriter):
             self._label_positions[step] = self._position
         elif isinstance(step, Jump) and step.label in self._label_positions:
             self._poll_in_loop(self._position - self._label_positions[step.label])
-        elif isinstance(step, Return) or (isinstance(step, list) and step[0] in self._state_stores):
+        elif isinstance(step, Return) or self._stores_state(step):
             self._commit()
         super()._step(step)
         if isinstance(step, Effect) and self._tally:
             self._unchecked += self._demand.claims[step]
+
+    def _stores_state(self, step: Dispatch | Effect) -> bool:
+        """Whether it changes state for good. An update in place does not, as it can be undone."""
+        if not isinstance(step, Dispatch) or not isinstance(step.source, Store):
+            return False
+        slots = {state.slot for state in self._method.states}
+        return any(buffer_of(each).slot in slots for each in step.source.variables)
 
     def _check_memory(self) -> None:
         if not self._tally or not self._unchecked:
@@ -85,13 +88,13 @@ class HostedWriter(EntryWriter):
                 self._fail(Problem(f"method {self._method.name!r}", _TOO_LARGE), (needed, allowed))
         self._unchecked = []
 
-    def _run(self, group: list[Launch], tasks: Value, work: Value) -> None:
-        effort = effort_of(group[0])
+    def _run(self, step: Dispatch, tasks: Value, work: Value) -> None:
+        effort = effort_of(step.launches[0])
         if self._is_committed or upper(effort) < WORTH_POLLING:
-            super()._run(group, tasks, work)
+            super()._run(step, tasks, work)
         else:
             amounts = tasks, work, *self._evaluate(effort)
-            self._stop_if(self._emitter.run_polling(self._function, group, *amounts))
+            self._stop_if(self._emitter.run_polling(self._function, step.launches, *amounts))
 
     def _poll_in_loop(self, steps: int) -> None:
         counter = self._steps_since_poll

@@ -10,9 +10,9 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT32, INT64, UINT32
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer
 from rushlight.compiler.emit.tracing import nanoseconds
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer
 from rushlight.compiler.support import CALL_BACK, POLL, Host, Pool
 from rushlight.compiler.target import Target
 

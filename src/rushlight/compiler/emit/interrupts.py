@@ -11,14 +11,15 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT64
-from rushlight.compiler.ir.graph import Routine
-from rushlight.compiler.ir.index import Index, Symbol, upper
-from rushlight.compiler.ir.term import substitute
-from rushlight.compiler.kernels.blocks import thread_count
-from rushlight.compiler.kernels.choice import Launch
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable, stack_array
-from rushlight.compiler.language.values import Value, at_least, at_most
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable, stack_array
+from rushlight.compiler.emit.language.values import Value
+from rushlight.compiler.graph.index import Index, Symbol, upper
+from rushlight.compiler.graph.method import Routine
+from rushlight.compiler.graph.primitives.maths import at_least, at_most
+from rushlight.compiler.graph.term import substitute
+from rushlight.compiler.schedule.kernel import thread_count
+from rushlight.compiler.schedule.launches import Launch
 from rushlight.compiler.support import Host
 from rushlight.compiler.target import Target
 

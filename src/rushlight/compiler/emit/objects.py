@@ -30,7 +30,7 @@ def _prepared(module: str, target: Target) -> tuple[llvm.TargetMachine, llvm.Mod
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu,
-        features=",".join([*(f"+{name}" for name in target.features), *target.tuning]),
+        features=",".join([*(f"+{name}" for name in target.features), *target.llvm_options]),
         opt=2,
         reloc="static" if target.bare_metal or target.architecture == "wasm32" else "pic",
         codemodel="small",

@@ -9,9 +9,10 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.dtypes import INT32, INT64
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, at_most, where
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value, where
+from rushlight.compiler.graph.primitives.maths import at_most
 from rushlight.compiler.support import LINE, PARALLEL, WORK, Pool, Worker
 from rushlight.compiler.target import Target
 

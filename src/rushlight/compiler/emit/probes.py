@@ -6,11 +6,11 @@ from operator import add
 import numpy as np
 
 from rushlight.compiler.dtypes import FLOAT32, INT32, INT64
+from rushlight.compiler.emit.language.dot import dot, opening, reinterpreted
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, Variable
+from rushlight.compiler.emit.language.values import Value, multiply_add
 from rushlight.compiler.emit.objects import new_module, object_code
-from rushlight.compiler.language.dot import dot, opening, reinterpreted
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, Variable
-from rushlight.compiler.language.values import Value, multiply_add
 from rushlight.compiler.target import Dot, Target
 
 READING = "reading"

@@ -6,13 +6,13 @@ from llvmlite import ir
 
 from rushlight.compiler.artifact import Mark
 from rushlight.compiler.dtypes import INT32, INT64
-from rushlight.compiler.ir.expression import Load
-from rushlight.compiler.ir.graph import Tensor
-from rushlight.compiler.ir.index import Axis, Index, minimum, product, total
-from rushlight.compiler.ir.term import find
-from rushlight.compiler.language.function import Function
-from rushlight.compiler.language.memory import Pointer, stack_array
-from rushlight.compiler.language.values import Value
+from rushlight.compiler.emit.language.function import Function
+from rushlight.compiler.emit.language.memory import Pointer, stack_array
+from rushlight.compiler.emit.language.values import Value
+from rushlight.compiler.graph.expression import Load
+from rushlight.compiler.graph.index import Axis, Index, minimum, prod, total
+from rushlight.compiler.graph.method import Tensor
+from rushlight.compiler.graph.term import find
 from rushlight.compiler.target import Target
 
 
@@ -49,6 +49,6 @@ def bytes_moved(result: Tensor) -> Index:
     for load in find(Load, formula.body):
         reach.setdefault(load.tensor, set()).update(a for a in load.free if isinstance(a, Axis))
     return total(
-        minimum(product(axis.extent for axis in axes), tensor.count) * tensor.dtype.itemsize
+        minimum(prod(axis.extent for axis in axes), tensor.count) * tensor.dtype.itemsize
         for tensor, axes in reach.items()
     )

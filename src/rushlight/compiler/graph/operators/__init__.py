@@ -1,0 +1,43 @@
+"""Each operator, written once as a function from tensors to tensors, in a file of its family."""
+
+from rushlight.compiler.graph.operators import (  # noqa: F401 (importing a family registers it)
+    accumulating,
+    activations,
+    arithmetic,
+    complex_numbers,
+    convolution,
+    creation,
+    deformable,
+    distances,
+    eigen,
+    factorisations,
+    fourier,
+    gradients,
+    grids,
+    indexing,
+    joining,
+    language_models,
+    linear,
+    logic,
+    masks,
+    normalization,
+    packed,
+    patterns,
+    pooling,
+    quantized,
+    quantized_weights,
+    randomness,
+    reductions,
+    regions,
+    resizing,
+    scalars,
+    scans,
+    sorting,
+    special,
+    suppression,
+    uniqueness,
+    views,
+)
+from rushlight.compiler.graph.operators.complex_support import OPERATORS
+
+__all__ = ["OPERATORS"]

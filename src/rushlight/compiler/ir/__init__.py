@@ -1,1 +1,0 @@
-"""What the compiler reasons about: symbolic integers, expressions and graphs."""

@@ -1,1 +1,0 @@
-"""The loops that compute a tensor. `choice` picks one kind for each."""
