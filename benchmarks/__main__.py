@@ -13,6 +13,7 @@ from benchmarks import (
     chart,
     chat,
     exporting,
+    generated_code,
     measurements,
     overheads,
     race,
@@ -38,6 +39,7 @@ class Choices(NamedTuple):
     seconds: float
     export: bool
     chart: Path | None
+    against: str
 
     def prepared(self, models: Sequence[str], engines: Sequence[str]) -> Sequence[str]:
         """The chosen models or else these, once their files exist."""
@@ -141,6 +143,15 @@ def _standalone(choices: Choices) -> Findings:
     return Findings(document, [standalone.table(contests)], _misses(choices.workspace, contests))
 
 
+def _code(choices: Choices) -> Findings:
+    files = [
+        each.workspace.file(model, OURS)
+        for each in choices.in_each_precision()
+        for model in each.prepared(GROUPS["main"], [OURS])
+    ]
+    return generated_code.compare(choices.workspace, files, choices.against)
+
+
 def _microcontrollers(choices: Choices) -> None:
     from benchmarks import microcontrollers
 
@@ -159,6 +170,7 @@ TASKS: dict[str, Callable[[Choices], Findings | None]] = {
     "clones": _clones,
     "training": lambda choices: training.main(),
     "chat": _chat,
+    "code": _code,
     "standalone": _standalone,
     "microcontrollers": _microcontrollers,
 }
@@ -183,6 +195,7 @@ TASKS: dict[str, Callable[[Choices], Findings | None]] = {
 @click.option(
     "--chart", type=click.Path(dir_okay=False, path_type=Path), help="Draw a race, as SVG."
 )
+@click.option("--against", default="HEAD", show_default=True, help="The revision for `code`.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with times in seconds.")
 @click.option(
     "--work",
@@ -208,13 +221,14 @@ def main(
     clones            Throughput and memory of two clones of a model, on two threads.
     training          A training step of a small CNN, against eager PyTorch.
     chat              A language model in int4, against llama.cpp. It needs CMake and C++.
+    code              Generated code and compile time on five targets, against a revision.
     standalone        Built libraries: C against Python, and Node against onnxruntime-web.
     microcontrollers  Code, RAM and executed instructions on QEMU's boards.
 
     Repeat -m, -g, -e and -t to choose others, and -p to race in both precisions. An answer of ours
     that is not eager PyTorch's fails the run.
     """
-    if len(rest["precisions"]) > 1 and task not in ("race", "cross", "prepare"):
+    if len(rest["precisions"]) > 1 and task not in ("race", "cross", "prepare", "code"):
         raise click.UsageError(f"{task} takes one precision")
     workspace = Workspace(work, work / "cache", rest["precisions"][0])
     models = [*models, *(model for group in groups for model in GROUPS[group])]

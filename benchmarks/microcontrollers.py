@@ -74,7 +74,7 @@ def export(build: Callable[[], Built], scheme: str | None, path: Path) -> np.nda
 
 
 def multiply_adds(path: Path) -> int:
-    """Of the model as it is written, so rows that bands compute twice count as overhead."""
+    """Of the model as it is written, so rows that are computed twice count as overhead."""
     artifact = compile_program(ProgramFile(path.read_bytes(), path.name), host_target())
     return artifact.methods["forward"].multiply_adds
 

@@ -6,6 +6,8 @@ import pytest
 
 # Test processes run side by side, and PyTorch's threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The compiler checks its graph and its plan after every pass.
+os.environ.setdefault("RUSHLIGHT_VERIFY", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

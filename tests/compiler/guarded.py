@@ -9,14 +9,12 @@ import math
 import mmap
 import random
 from itertools import pairwise
-from unittest.mock import patch
 
 import numpy as np
 
 from rushlight.compiler import pipeline
 from rushlight.compiler.artifact import Slot
-from rushlight.compiler.emit import entries
-from rushlight.compiler.graph.passes import memory
+from rushlight.compiler.schedule.memory import weights_of
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime.callbacks import current_shape
@@ -33,16 +31,18 @@ class Guarded:
     Unless its buffers lie `apart`, the arena is as it was planned, with one guard for all.
     """
 
-    def __init__(self, program, target, at_end, threads=1, apart=True):
+    def __init__(self, program, target, at_end, threads=1, apart=True, skip=()):
         self._at_end, self._threads, self._maps = at_end, threads, []
         self._parallel, self._random = _Parallel(self._share_out), random.Random(0)
         file = ProgramFile(program, "guarded")
-        with (
-            patch.object(entries, "Arena", self._plan_arena if apart else memory.Arena),
-            patch.object(entries, "_WORTH_THREADS", 0),
-            patch.object(pipeline, "plan_weights", self._plan_weights),
-        ):
-            artifact = pipeline.compile_program(file, target)
+        target = target._replace(machine=target.machine._replace(sharing_instructions=0))
+        job = pipeline.Job(file, target, skip=skip)
+        pipeline.run(job, (*pipeline.GRAPH, *pipeline.SCHEDULE))
+        weights = {each for method in job.methods for each in weights_of(method)}
+        activations = [each for plan in job.plans for each in plan.arena.first if apart]
+        for buffer in (*weights, *activations):
+            buffer.offset = address_of(self._allocate(buffer.size))
+        artifact = pipeline.artifact_of(pipeline.run(job, pipeline.EMIT))
         self._entry, self._apart = artifact.methods["forward"], apart
         self.kernels = self._entry.kernels
         self._library = Library(*artifact.objects)
@@ -67,17 +67,6 @@ class Guarded:
         copy = self._allocate(array.nbytes).view(array.dtype).reshape(array.shape)
         copy[...] = array
         return copy
-
-    def _plan_weights(self, methods, alignment):
-        for buffer in {each for method in methods for each in memory.weights_of(method)}:
-            buffer.slot, buffer.offset = Slot.WEIGHTS, address_of(self._allocate(buffer.size))
-        return 0
-
-    def _plan_arena(self, method, chooser):
-        arena = memory.Arena(method, chooser)
-        for buffer in arena.first:
-            buffer.offset = address_of(self._allocate(buffer.size))
-        return arena
 
     def _context(self, entry):
         context = np.zeros(entry.slots, np.int64)  # so offsets are addresses

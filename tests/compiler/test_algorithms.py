@@ -111,7 +111,7 @@ def test_skipping_zeros_is_exact_in_int8(name):
     x, model = torch.randn(1, 4, 9, 8), nn.Sequential(*layers, nn.Conv2d(128, 124, 1))
     program = exported(model, x, quantize="int8", calibration=[(x,)])
     artifact, (result,) = run_on(MACHINES[name], TARGETS[name], program, [[x]])
-    assert any("int8_product_sparse" in each for each in artifact.methods["forward"].kernels)
+    assert any("int8_matmul_sparse" in each for each in artifact.methods["forward"].kernels)
     assert_matches(result, torch.as_tensor(rushlight.load(program, target="baseline")(x)), 1e-6)
 
 
@@ -126,12 +126,12 @@ class Projections(nn.Module):
 
 
 @pytest.mark.parametrize("scheme", [None, "int8-dynamic", "int4"])
-def test_queries_keys_and_values_are_one_product(monkeypatch, scheme):
+def test_queries_keys_and_values_are_one_matmul(monkeypatch, scheme):
     torch.manual_seed(0)
     model, length = Projections(), {1: Dim("length", min=2, max=600)}
     program = exported(model, torch.randn(2, 5, 64), dynamic=(length,), quantize=scheme)
     merged = rushlight.load(program)
-    assert sum("product" in each for each in merged.methods["forward"].kernels) == 1
+    assert sum("matmul" in each for each in merged.methods["forward"].kernels) == 1
     monkeypatch.setenv("RUSHLIGHT_SKIP", "merge_siblings")
     reference = rushlight.load(program) if scheme else model
     for x in (torch.randn(2, length, 64) for length in (2, 19, 531)):
@@ -167,7 +167,7 @@ class LearnedQueries(nn.Module):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int8-dynamic"])
-def test_an_integer_product_of_constants_that_is_too_large_to_fold(scheme):
+def test_an_integer_matmul_of_constants_that_is_too_large_to_fold(scheme):
     model, x = LearnedQueries(), torch.randn(32, 256)
     options = {"calibration": [(x,)]} if scheme == "int8" else {}
     program = exported(model, x, quantize=scheme, **options)

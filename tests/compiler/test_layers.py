@@ -143,9 +143,9 @@ class Block(nn.Module):
         return F.gelu(self.second(F.silu(self.norm(self.first(x)))) + x)
 
 
-def test_pointwise_work_joins_the_product_before_it():
+def test_pointwise_work_joins_the_matmul_before_it():
     kernels = check(Block(), randn(1, 8, 5, 5)).methods["forward"].kernels
-    assert [name.partition("_")[0] for name in kernels] == ["product", "product"]
+    assert [name.partition("_")[0] for name in kernels] == ["matmul", "matmul"]
 
 
 @pytest.mark.parametrize(

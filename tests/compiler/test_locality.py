@@ -1,4 +1,4 @@
-"""Layers that a thread computes together, a band at a time."""
+"""Layers that a thread computes together, a row tile at a time."""
 
 import pytest
 import torch

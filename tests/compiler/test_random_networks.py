@@ -2,7 +2,7 @@
 
 import math
 import random
-from contextlib import ExitStack
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -10,14 +10,20 @@ import torch
 import torch.nn.functional as F
 from compiler import test_random_graphs as small
 from compiler.guarded import Guarded
+from compiler.test_pipeline import NOT_IN_FLOAT_NETWORKS
 from oracle import assert_matches, exported
 from torch.export import Dim
 
-from rushlight.compiler.graph.passes import siblings, sparsity, winograd
+from rushlight.compiler import pipeline
+from rushlight.compiler.graph.passes import siblings
 from rushlight.compiler.processors import host_target
 from rushlight.errors import InputError
+from rushlight.formats.pte import ProgramFile
 
 QUICK_SEEDS = (4, 6, 10, 18, 25, 28, 39, 55, 58, 61, 64)
+SLOW_ARITHMETIC = {"multiply_adds_per_cycle": 0.05, "skips_zeros": True}
+# A machine's numbers and what to skip: as they are, then in favour of Winograd, and of sparsity.
+BIASES = ({}, ()), ({"worthwhile_share": 1e9}, ()), (SLOW_ARITHMETIC, ["use_winograd"])
 SIDES = [[(30, 45), (9, 20)]] * 4 + [[(60, 200)], [(9, 12), (5, 8), (5, 8)]]
 
 
@@ -84,8 +90,9 @@ BOTH = [small.pointwise, small.concatenate, small.with_itself, small.strided_sli
 BOTH += [small.with_a_weight, small.permute]
 
 
-def check_network(seed):
-    """Returns the names of its kernels."""
+@cache
+def network(seed):
+    """The module, its program, its inputs, and the state of the generator after them."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     batch = rng.choice((1, 1, 2, 9))
@@ -100,35 +107,74 @@ def check_network(seed):
     graph = small.Graph(rng, samples, rng.randint(3, 7), steps + BOTH)
     dynamic = [{varying: Dim.AUTO(min=8, max=most)}] if len(samples) > 1 else None
     program = exported(graph, samples[0], dynamic=dynamic)
-    target = host_target()._replace(cache_bytes=rng.choice((4096, 8192)))
-    kernels = set()
+    return graph, program, samples, rng.getstate()
+
+
+def target_with(**numbers):
+    target = host_target()
+    return target._replace(machine=target.machine._replace(**numbers))
+
+
+def assert_right(run, graph, samples):
+    for x in samples:
+        expected = graph(x)
+        try:
+            results = run([x.numpy()], [each.shape for each in expected])
+        except InputError:
+            assert x is not samples[0]  # torch.export narrowed the range to suit the example
+            continue
+        assert_matches(results, expected, 1e-4, small.SCALE)
+
+
+def check_network(seed):
+    """Returns the names of its kernels."""
+    graph, program, samples, state = network(seed)
+    (rng := random.Random()).setstate(state)
+    cache_bytes, kernels = rng.choice((4096, 8192)), set()
     for apart in (True, False):
-        with ExitStack() as patches:
-            for algorithm in rng.choice(([], [winograd], [sparsity])):
-                patches.enter_context(patch.object(algorithm, "_WORTHWHILE", math.inf))
-            run = Guarded(program, target, seed % 2, rng.choice((1, 2, 7)), apart)
+        numbers, skip = rng.choice(BIASES)
+        target = target_with(cache_bytes=cache_bytes, **numbers)
+        run = Guarded(program, target, seed % 2, rng.choice((1, 2, 7)), apart, skip)
         kernels.update(run.kernels)
-        for x in samples:
-            expected = graph(x)
-            try:
-                results = run([x.numpy()], [each.shape for each in expected])
-            except InputError:
-                assert x is not samples[0]  # torch.export narrowed the range to suit the example
-                continue
-            assert_matches(results, expected, 1e-4, small.SCALE)
+        assert_right(run, graph, samples)
     return kernels
+
+
+def check_skipping(seed, names):
+    """Returns the names that mattered. Skipping any other leaves the schedule as it was."""
+    graph, program, samples, _ = network(seed)
+    target = target_with(cache_bytes=4096, worthwhile_share=1e9, **SLOW_ARITHMETIC)
+
+    def schedule(*skip):
+        job = pipeline.Job(ProgramFile(program, "network"), target, skip=skip)
+        job = pipeline.run(job, (*pipeline.GRAPH, *pipeline.SCHEDULE))
+        return [*map(str, job.methods), str(job)]
+
+    usual = schedule()
+    mattering = [name for name in names if schedule(name) != usual]
+    for name in mattering:
+        assert_right(Guarded(program, target, seed % 2, 2, False, [name]), graph, samples)
+    return mattering
 
 
 def test_random_networks_reach_every_algorithm():
     with patch.object(siblings, "_merge", wraps=siblings._merge) as merge:
         kernels = {name for seed in QUICK_SEEDS for name in check_network(seed)}
-    wanted = ["winograd", "attention", "+depthwise+", "reduce+reduce"]
-    wanted += ["sparse"] * host_target().skips_zeros
+    wanted = ["winograd", "attention", "+depthwise+", "reduce+reduce", "sparse"]
     assert [kind for kind in wanted if not any(kind in name for name in kernels)] == []
     assert merge.called
+
+
+def test_random_networks_are_right_with_each_pass_skipped():
+    left = set(pipeline.OPTIONAL).difference(NOT_IN_FLOAT_NETWORKS)
+    for seed in QUICK_SEEDS:
+        left.difference_update(check_skipping(seed, sorted(left)))
+    assert not left
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(500))
 def test_many_random_networks(seed):
     check_network(seed)
+    check_skipping(seed, pipeline.OPTIONAL)
+    network.cache_clear()

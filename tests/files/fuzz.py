@@ -41,8 +41,7 @@ from rushlight.cli import page
 from rushlight.cli.summary import summarize
 from rushlight.compiler import pipeline
 from rushlight.compiler.artifact import Slot
-from rushlight.compiler.emit import entries
-from rushlight.compiler.graph.passes import memory
+from rushlight.compiler.schedule import memory, plan
 from rushlight.formats.pte import ProgramFile
 from rushlight.formats.scalar_types import dtype_named
 from rushlight.runtime import compiling, executable, method, program, state
@@ -97,7 +96,8 @@ class Harness:
         self._compile, self._lift = pipeline.compile_program, pipeline.lift
         self._object_code, self._read = pipeline.object_code, program.Program.read
         for owner, name, replacement in (
-            (entries, "Arena", self._plan_arena),
+            (plan, "Arena", self._plan_arena),
+            (pipeline, "verify_plan", lambda plan: None),  # the cells lie outside the arena
             (pipeline, "plan_weights", self._plan_weights),
             (pipeline, "object_code", self._remembered_object),
             (pipeline, "compile_program", self._remembered_artifact),
@@ -137,15 +137,15 @@ class Harness:
             self.objects[key] = self._object_code(module, target)
         return self.objects[key]
 
-    def _remembered_artifact(self, file, *options):
+    def _remembered_artifact(self, file, target, **options):
         """Most mutants that survive lifting give a graph that has been compiled already."""
         methods = self._lift(file, LIMITS)
-        operators = [plan.operators for plan in file.program.execution_plan]
+        operators = [each.operators for each in file.program.execution_plan]
         text = f"{operators}{[(str(m), m.signature[:3], m.states) for m in methods]}"
         key = sha256(re.sub(r" at 0x\w+|  # .*?\\n", "", text).encode()).digest()
         if key not in self.artifacts:
             Cells.at_end, pipeline.lift = key[0] % 3 > 0, lambda *_: methods
-            self.artifacts[key] = self._compile(file, *options)
+            self.artifacts[key] = self._compile(file, target, **options)
         artifact = self.artifacts[key]
         signed = {m.name: artifact.methods[m.name]._replace(signature=m.signature) for m in methods}
         return artifact._replace(methods=signed, properties=file.metadata.properties)

@@ -116,7 +116,7 @@ def test_static_layers_are_within_one_step(name):
     artifact, (results,) = run_on(MACHINES[name], RECORDS[name], program, [inputs])
     assert_within_one_step(results, expected)
     kernels = artifact.methods["forward"].kernels
-    assert sum(kernel.startswith("int8_product") for kernel in kernels) == 10
+    assert sum(kernel.startswith("int8_matmul") for kernel in kernels) == 10
     assert kernels.count("depthwise") == 2
 
 
@@ -164,7 +164,7 @@ def test_dynamic_layers_match(name):
     program, calls, expected = dynamic_case(76 if isinstance(MACHINES[name], Bochs) else 75)
     artifact, results = run_on(MACHINES[name], RECORDS[name], program, calls)
     assert_matches(results, expected)
-    kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "product" in kernel]
+    kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "matmul" in kernel]
     assert kinds == ["int8", "int4", "int4", "int4"]
 
 
@@ -201,7 +201,7 @@ def test_grouped_activations_match(name):
     program, calls, expected = grouped_case()
     artifact, results = run_on(MACHINES[name], RECORDS[name], program, calls)
     assert_matches(results, expected)
-    kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "product" in kernel]
+    kinds = [kernel[:4] for kernel in artifact.methods["forward"].kernels if "matmul" in kernel]
     assert kinds == ["int4", "int4", "int8"]
 
 

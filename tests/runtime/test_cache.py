@@ -10,7 +10,7 @@ from oracle import assert_matches, exported
 
 import rushlight
 from rushlight.compiler import pipeline
-from rushlight.compiler.graph import graph
+from rushlight.compiler.graph.method import Tensor
 from rushlight.runtime import cache, compiling
 from rushlight.runtime.model import load_uncached
 
@@ -32,7 +32,9 @@ def folder(tmp_path, monkeypatch, programs):
 @pytest.fixture
 def compiles(monkeypatch, folder):
     calls, original = [], pipeline.compile_program
-    monkeypatch.setattr(pipeline, "compile_program", lambda *a: calls.append(a) or original(*a))
+    monkeypatch.setattr(
+        pipeline, "compile_program", lambda *a, **k: calls.append(a) or original(*a, **k)
+    )
     return calls
 
 
@@ -117,4 +119,4 @@ def test_a_compile_leaves_nothing_behind(programs, folder, monkeypatch):
 
 
 def graphs():
-    return sum(type(each) is graph.Tensor for each in gc.get_objects())
+    return sum(type(each) is Tensor for each in gc.get_objects())

@@ -146,7 +146,7 @@ def test_a_worker_compiles_for_its_own_processor(program, module, monkeypatch):
     best = host_target().name
     pickles = [pickle.dumps(rushlight.load(program.buffer, target=each)) for each in (None, best)]
     assert pickled(rushlight.load(program.buffer, target="baseline")).target == "baseline"
-    monkeypatch.setattr("rushlight.compiler.target.TARGETS", {"baseline": TARGETS["baseline"]})
+    monkeypatch.setattr("rushlight.compiler.processors.TARGETS", {"baseline": TARGETS["baseline"]})
     monkeypatch.setattr("rushlight.runtime.processors.usable_cores", lambda: 3)
     for model in map(pickle.loads, pickles):
         assert (model.target, model.threads) == ("baseline", 3)

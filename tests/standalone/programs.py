@@ -82,7 +82,7 @@ def _int4():
 
 
 def _shortcuts():
-    """Large enough for Winograd's method, fused bands and the skipping of zeros."""
+    """Large enough for Winograd's method, fusion groups and the skipping of zeros."""
     layers = [nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 96, 1), nn.ReLU6()]
     layers += [nn.Conv2d(96, 96, 3, 2, groups=96), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     layers += [nn.Linear(96, 256), nn.ReLU(), nn.Linear(256, 256)]

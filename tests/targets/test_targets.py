@@ -99,10 +99,10 @@ def case(make):
 @pytest.mark.parametrize(
     ("make", "kernels"),
     [
-        (vision, "product depthwise pool"),
-        (text, "product attention"),
+        (vision, "matmul depthwise pool"),
+        (text, "matmul attention"),
         (maths, "map reduce"),
-        (spectra, "product"),
+        (spectra, "matmul"),
     ],
 )
 def test_models_match_pytorch(machine, target, threads, make, kernels):

@@ -82,7 +82,7 @@ def assert_runs(program, model, *calls, agreement=STEP, noise=0.04):
 
 
 def integer_products(method):
-    return sum(kernel.startswith(("int8_product", "int4_product")) for kernel in method.kernels)
+    return sum(kernel.startswith(("int8_matmul", "int4_matmul")) for kernel in method.kernels)
 
 
 def after_convolution(function):

@@ -234,7 +234,7 @@ def _verify(job: Job, verifier: GraphVerifier, name: str) -> None:
         raise
 
 
-def _artifact(job: Job) -> Artifact:
+def artifact_of(job: Job) -> Artifact:
     *entries, preparation = job.entries
     methods = {method.name: entry for method, entry in zip(job.methods, entries, strict=True)}
     facts = stored_sources(job.prepare), job.weight_bytes, job.file.metadata.properties
@@ -243,7 +243,7 @@ def _artifact(job: Job) -> Artifact:
 
 def compile_program(file: ProgramFile, target: Target, **options: Any) -> Artifact:
     """The options are those of `Job`."""
-    return _artifact(run(Job(file, target, **options), PASSES))
+    return artifact_of(run(Job(file, target, **options), PASSES))
 
 
 def compile_for_device(
@@ -264,6 +264,6 @@ def compile_for_device(
     job = Job(file, target, limits, packer=packer, prefix=prefix, arena_limit=arena_limit)
     run(job, PASSES)
     stack = stack_bytes(job.emitters[0].module, target) if target.bare_metal else 0
-    artifact = _artifact(job)
+    artifact = artifact_of(job)
     packing = artifact._replace(objects=(job.objects[1],), methods={})
     return artifact._replace(stack_bytes=stack), packing

@@ -104,6 +104,9 @@ class Stored:
     source: Source
     operands = ()
 
+    def __str__(self) -> str:
+        return f"stored at {self.source.key or self.source.offset}"
+
 
 @dataclass(frozen=True)
 class Given:
@@ -272,8 +275,11 @@ class Store(Transfer):
         return self.variables
 
 
+@dataclass(eq=False)
 class Label(Effect):
     """A place to jump to."""
+
+    name: str = "?"
 
 
 @dataclass(eq=False)
@@ -347,8 +353,11 @@ class Method:
         return [(labels[jump.label], at) for at, jump in jumps if labels[jump.label] < at]
 
     def __str__(self) -> str:
-        for number, tensor in enumerate(self.tensors):
-            tensor.name = f"{'c' if tensor.constant else 't'}{number}"
+        for number, step in enumerate(self.steps):
+            if isinstance(step, Tensor):
+                step.name = f"{'c' if step.constant else 't'}{number}"
+            elif isinstance(step, Label):
+                step.name = f"l{number}"
         lines = (
             f"{step} {step.definition}  # {step.origin}" if isinstance(step, Tensor) else step
             for step in self.steps

@@ -27,7 +27,7 @@ _LONGEST_CHAIN = 12
 def recognise_attention(method: Method) -> None:
     regions = method.regions()
     for tensor in method.tensors:
-        dot = _as_product(tensor)
+        dot = _as_matmul(tensor)
         if dot is not None and tensor.formula is not None and tensor.formula.axes:
             attention = _Match(regions, regions[tensor]).attention(dot, tensor.formula.axes[-1])
             if attention is not None:
@@ -35,10 +35,10 @@ def recognise_attention(method: Method) -> None:
     method.tidy()
 
 
-def _as_product(tensor: Tensor) -> Reduce | None:
+def _as_matmul(tensor: Tensor) -> Reduce | None:
     body = tensor.formula.body if tensor.formula else None
-    is_product = isinstance(body, Reduce) and body.reducer is DOT and body.dtype == FLOAT32
-    return body if isinstance(body, Reduce) and is_product and len(body.axes) == 1 else None
+    is_matmul = isinstance(body, Reduce) and body.reducer is DOT and body.dtype == FLOAT32
+    return body if isinstance(body, Reduce) and is_matmul and len(body.axes) == 1 else None
 
 
 class _Match:
@@ -86,22 +86,22 @@ class _Match:
             if self._expanded(flag.tensor.inlined(flag.indices), size) is not unmasked:
                 return None
             reducer = ATTEND_OR_ZERO
-        products = [
+        matmuls = [
             load
             for load in find(Load, score)
             if self._is_open(load.tensor)
-            and _as_product(load.tensor) is not None
+            and _as_matmul(load.tensor) is not None
             and key in load.free
         ]
-        if len(products) != 1:
+        if len(matmuls) != 1:
             return None
-        similarity = products[0].tensor.inlined(products[0].indices)
+        similarity = matmuls[0].tensor.inlined(matmuls[0].indices)
         assert isinstance(similarity, Reduce)
         if key in similarity.operands[0].free:
             return None
         queries, keys = similarity.operands
         direct = Reduce(FLOAT32, DOT, similarity.axes, queries, self._as_stored(keys))
-        score = replace(score, products[0], direct)
+        score = replace(score, matmuls[0], direct)
         return Reduce(FLOAT32, reducer, (key,), score, self._as_stored(value))
 
     def _as_stored(self, operand: Expr) -> Expr:

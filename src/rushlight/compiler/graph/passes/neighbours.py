@@ -1,4 +1,4 @@
-"""Fuses the small steps around a layer that are neither pointwise nor products."""
+"""Fuses the small steps around a layer that are neither pointwise nor contractions."""
 
 from rushlight.compiler.graph.expression import GREATEST, LEAST, SUM, Expr, as_expr, cost, where
 from rushlight.compiler.graph.index import Axis, Index
