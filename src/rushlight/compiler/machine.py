@@ -1,4 +1,4 @@
-"""Every number that the scheduler is tuned with, as one record for each kind of processor."""
+"""The numbers that describe a processor to the scheduler: its speeds, its sizes and its traits."""
 
 import math
 from typing import NamedTuple
@@ -34,6 +34,8 @@ class Machine(NamedTuple):
     """Of the shorter of the arithmetic and the fetching, the part that the longer cannot hide."""
     prefetch_bytes: int = 6144
     """How far ahead one stream of weights is fetched. With 0, none is."""
+    tiles_to_hide_memory: int = 32
+    """Weights that more tiles than this read need no prefetching."""
 
     # Tasks.
     launch_instructions: int = 100

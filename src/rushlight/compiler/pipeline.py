@@ -137,8 +137,9 @@ def _plan_weights(job: Job) -> None:
 
 
 def _fit_arena(job: Job) -> None:
-    for method in job.methods if job.arena_limit is not None else ():
-        fit(method, job.launcher, job.arena_limit or 0)
+    if job.arena_limit is not None:
+        for method in job.methods:
+            fit(method, job.launcher, job.arena_limit)
 
 
 def _plan(job: Job) -> None:

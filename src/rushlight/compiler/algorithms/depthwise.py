@@ -29,7 +29,6 @@ from rushlight.compiler.graph.index import (
     fresh_axis,
     lower,
     minimum,
-    prod,
     size_of,
     upper,
 )
@@ -55,7 +54,7 @@ _MOST_INTEGER_TAPS = (1 << 24) // (255 * 255)
 
 def candidates(tensor: Tensor, node: Contraction, target: Target) -> Iterator[Candidate]:
     """For any contraction with no columns. Its kernel is picked once the layout is known."""
-    if node.n is not None:
+    if node.is_attention or node.n is not None:
         return
 
     def pack(total: Callable[[], Expr]) -> Formula:
@@ -121,7 +120,7 @@ class Window(CpuKernel):
         self.work = work(self._destination, self._body) // self._lanes
         self.name = "depthwise" if self._reduction.reducer is DOT else "pool"
         if self._reduction.reducer is DOT:
-            self.multiply_adds = prod(a.extent for a in nest.axes + self._reduction.axes)
+            self.multiply_adds = size_of(nest.axes + self._reduction.axes)
 
     def _window(self, task: Sequence[Index], number: Index) -> dict[Axis, Index]:
         group, length = upper(self._group), self._slide.extent
@@ -136,7 +135,7 @@ class Window(CpuKernel):
 
     def _rows_of_taps(self, code: Evaluator) -> Iterator[list[dict[Axis, Index]]]:
         axes = self._reduction.axes
-        count = prod(axis.extent for axis in axes)
+        count = size_of(axes)
         if len(axes) == 2 and isinstance(count, int) and count <= self._most_taps:
             for row in range(upper(axes[0].extent)):
                 yield [{axes[0]: row, axes[1]: n} for n in range(upper(axes[1].extent))]

@@ -37,11 +37,10 @@ from rushlight.compiler.schedule.nest import Nest, Read, is_contiguous, reads_at
 from rushlight.compiler.schedule.packing import packed
 from rushlight.compiler.target import Target
 
-_MOST_TILES_TO_PREFETCH = 32
 # An epilogue is written out for the whole tile only where it is short and so is the depth.
 _SHALLOW, _SHORT_EPILOGUE = 128, 16
 
-Fetch = Callable[[Index, Index, int], None]
+Fetch = Callable[[Index, int, Index], None]
 
 
 def candidates(tensor: Tensor, node: Contraction, target: Target) -> Iterator[Candidate]:
@@ -100,7 +99,7 @@ class Matmul(ContractionKernel):
         # Where the height varies, a second kernel takes the calls with the fewest rows.
         least_tiles = 1 if few_rows else max(min(upper(m_tiles), 4), 1)
         is_large = panel_bytes * upper(self._panels) > machine.cache_bytes // 8
-        is_short = lower(m_tiles) <= _MOST_TILES_TO_PREFETCH
+        is_short = lower(m_tiles) <= machine.tiles_to_hide_memory
         is_one_stream = self._tiling.vectors == tiling.vectors
         self._streams = is_large and is_short and is_one_stream and machine.prefetch_bytes > 0
         self._m_tiles = 1 if few_rows else m_tiles
@@ -115,11 +114,8 @@ class Matmul(ContractionKernel):
         is_small = panel_bytes * upper(prod(outer) * self._panels) <= machine.cache_bytes // 4
         self._in_turn = is_small and nest.axes[-1 - len(outer) : -1] == tuple(self._batch)
         self._in_turn &= bool(outer and node.m)
-        self.tasks = [
-            *outer * (not self._in_turn),
-            ceil_divide(self._panels, self._block),
-            m_tiles,
-        ]
+        batches = [] if self._in_turn else outer
+        self.tasks = [*batches, ceil_divide(self._panels, self._block), m_tiles]
         self.name = f"matmul_{self._tiling.rows}x{self._width}"
         self.writes_once = self.height % self._tiling.rows == 0
 
@@ -166,14 +162,8 @@ class Matmul(ContractionKernel):
             columns = column_vectors(panel, self._tiling.vectors, self._lanes)
             rights = [substitute(right, batch | {self._column: column}) for column in columns]
             size = self._width * right.dtype.itemsize
-            return multiply(
-                code,
-                self._node.k,
-                lefts,
-                rights,
-                self._lanes,
-                lambda step: fetch(panel, step, size),
-            )
+            at_step = partial(fetch, panel, size)
+            return multiply(code, self._node.k, lefts, rights, self._lanes, at_step)
 
         return multiply_panel
 
@@ -184,7 +174,7 @@ class Matmul(ContractionKernel):
             return lambda *step: None
         start = code.pointer(substitute(right, corner | {self._column: first * self._width}))
         ahead = Prefetcher(code, start, self._block * self._panel_bytes, tile, self._m_tiles)
-        return lambda panel, step, size: ahead.fetch(
+        return lambda panel, size, step: ahead.fetch(
             (panel - first) * -(-self._panel_bytes // size) + step, size
         )
 

@@ -13,7 +13,7 @@ from rushlight.compiler.dtypes import INT64
 from rushlight.compiler.emit.language.function import Function
 from rushlight.compiler.emit.language.memory import Pointer, Variable, stack_array
 from rushlight.compiler.emit.language.values import Value
-from rushlight.compiler.graph.index import Index, Symbol, prod, upper
+from rushlight.compiler.graph.index import Index, Symbol, prod, size_of, upper
 from rushlight.compiler.graph.method import (
     Assign,
     Buffer,
@@ -94,7 +94,7 @@ class Demand:
         elif isinstance(step, Tensor) and not isinstance(definition := step.definition, Given):
             is_state = step.place is not None and step.place.buffer.slot in self._states
             if is_state and isinstance(definition, Update):
-                yield step, prod(axis.extent for axis in definition.formula.axes)
+                yield step, size_of(definition.formula.axes)
             else:
                 yield step, step.count
 

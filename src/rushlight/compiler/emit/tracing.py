@@ -10,7 +10,7 @@ from rushlight.compiler.emit.language.function import Function
 from rushlight.compiler.emit.language.memory import Pointer, stack_array
 from rushlight.compiler.emit.language.values import Value
 from rushlight.compiler.graph.expression import Load
-from rushlight.compiler.graph.index import Axis, Index, minimum, prod, total
+from rushlight.compiler.graph.index import Axis, Index, minimum, size_of, total
 from rushlight.compiler.graph.method import Tensor
 from rushlight.compiler.graph.term import find
 from rushlight.compiler.target import Target
@@ -49,6 +49,6 @@ def bytes_moved(result: Tensor) -> Index:
     for load in find(Load, formula.body):
         reach.setdefault(load.tensor, set()).update(a for a in load.free if isinstance(a, Axis))
     return total(
-        minimum(prod(axis.extent for axis in axes), tensor.count) * tensor.dtype.itemsize
+        minimum(size_of(axes), tensor.count) * tensor.dtype.itemsize
         for tensor, axes in reach.items()
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rushlight.compiler.artifact import Slot
 from rushlight.compiler.graph.expression import Expr
-from rushlight.compiler.graph.index import Axis, Index, minimum, prod
+from rushlight.compiler.graph.index import Axis, Index, minimum, size_of
 from rushlight.compiler.graph.method import (
     Formula,
     Method,
@@ -123,7 +123,7 @@ class Launcher:
                 return []
         if computation not in self._kernels:
             self._kernels[computation] = self._kernels_for(computation)
-        elements = prod(axis.extent for axis in computation.axes)
+        elements = size_of(computation.axes)
         return [
             Launch(kernel, lowering, kernel.task_count * minimum(elements, 1) * kernel.runs)
             for kernel in self._kernels[computation]

@@ -13,7 +13,7 @@ from rushlight.compiler.graph.index import (
     Symbol,
     fresh_axis,
     offset_of,
-    prod,
+    size_of,
     stride_along,
     terms_of,
 )
@@ -133,7 +133,7 @@ def merge[E: Expr](axes: Sequence[Axis], terms: Sequence[E]) -> tuple[list[Axis]
             runs.append([axis])
     merged, values = [], dict[Axis, Index]()
     for run in runs:
-        merged.append(fresh_axis(prod(a.extent for a in run)) if len(run) > 1 else run[0])
+        merged.append(fresh_axis(size_of(run)) if len(run) > 1 else run[0])
         if len(run) > 1:
             values |= dict.fromkeys(run[:-1], 0) | {run[-1]: merged[-1]}
     return merged, [substitute(term, values) for term in terms]

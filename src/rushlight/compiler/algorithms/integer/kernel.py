@@ -140,7 +140,7 @@ class IntegerMatmul(Matmul):
         code: Evaluator,
         staged: Pointer,
         weights: Pointer,
-        fetch: Callable[[Index, int], None],
+        fetch: Callable[[int, Index], None],
         starts: list[Value],
         first: Index,
         steps: Index,
@@ -162,7 +162,7 @@ class IntegerMatmul(Matmul):
             for step in (first + turn * together + n for n in range(together)):
                 at = code.address(weights, step * self._width * form.depth)
                 wide = [right_operand(form, at + n * size, lanes) for n in range(count)]
-                fetch(step, count * size)
+                fetch(count * size, step)
                 for half in range(1 + tiling.nibbles):
                     start = code.address(staged, step * self._stride) + half * form.depth
                     rights = [nibbles(form, w, half) for w in wide] if tiling.nibbles else wide

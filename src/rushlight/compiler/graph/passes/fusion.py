@@ -14,7 +14,15 @@ from rushlight.compiler.graph.expression import (
     cast,
     cost,
 )
-from rushlight.compiler.graph.index import Axis, flatten, prod, stride_along, unflatten, upper
+from rushlight.compiler.graph.index import (
+    Axis,
+    flatten,
+    prod,
+    size_of,
+    stride_along,
+    unflatten,
+    upper,
+)
 from rushlight.compiler.graph.method import Formula, Method, Step, Tensor, users_of
 from rushlight.compiler.graph.quantization import narrow
 from rushlight.compiler.graph.term import Term, find, rewrite, substitute, walk
@@ -53,7 +61,7 @@ def _is_read_once(tensor: Tensor, user: Formula, loads: list[Load]) -> bool:
     loops = set(user.axes).union(
         *(each.axes for each in find(Reduce, user.body) if loads[0] in walk(each))
     )
-    return upper(prod(axis.extent for axis in loops)) <= upper(tensor.count)
+    return upper(size_of(loops)) <= upper(tensor.count)
 
 
 def inline_pointwise(method: Method) -> None:
@@ -128,7 +136,7 @@ def _fused(source: Tensor, producer: Formula, consumer: Formula, load: Load) -> 
     strides = {axis: stride_along(read, axis) for axis in consumer.axes}
     order: list[Axis] = []
     while len(order) < len(strides):
-        stride = prod(axis.extent for axis in order)
+        stride = size_of(order)
         axis = next((a for a, each in strides.items() if each == stride and a not in order), None)
         if axis is None:
             return None

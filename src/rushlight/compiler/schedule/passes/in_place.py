@@ -6,7 +6,7 @@ A call that fails must change nothing, so each update first saves what it will o
 from dataclasses import replace
 
 from rushlight.compiler.graph.expression import Load
-from rushlight.compiler.graph.index import prod, upper
+from rushlight.compiler.graph.index import size_of, upper
 from rushlight.compiler.graph.method import (
     Formula,
     Given,
@@ -68,7 +68,7 @@ def _updates(
     updates, current = [], _source(value)
     while current is not None and isinstance(update := current.definition, Update):
         before = _source(update.base)
-        written = prod(axis.extent for axis in update.formula.axes)
+        written = size_of(update.formula.axes)
         if before is None or upper(written) > upper(state.count):
             return []
         others = (each for each in readers[before] if each is not update.base)

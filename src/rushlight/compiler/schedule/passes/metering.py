@@ -8,7 +8,7 @@ from itertools import groupby
 from rushlight.compiler.artifact import Port, Problem
 from rushlight.compiler.dtypes import extremes
 from rushlight.compiler.graph.expression import Reduce, as_expr
-from rushlight.compiler.graph.index import Axis, Index, Symbol, prod, total, upper
+from rushlight.compiler.graph.index import Axis, Index, Symbol, prod, size_of, total, upper
 from rushlight.compiler.graph.method import (
     Assign,
     Call,
@@ -89,12 +89,12 @@ def _work(step: Step, target: Target) -> Index:
         return 0
     reductions = find(Reduce, formula.body)
     nests = [formula.axes, *(each.axes for each in reductions)]
-    _require_countable(step, [prod(axis.extent for axis in axes) for axes in nests], target)
+    _require_countable(step, [size_of(axes) for axes in nests], target)
     # A reduction runs only in the loops that change it.
     nests[1:] = (
         (*(a for a in each.free if isinstance(a, Axis)), *each.axes) for each in reductions
     )
-    return total(prod(axis.extent for axis in axes) for axes in nests)
+    return total(size_of(axes) for axes in nests)
 
 
 def _require_countable(tensor: Tensor, counts: list[Index], target: Target) -> None:
