@@ -194,6 +194,16 @@ def test_a_worker_keeps_its_weights_and_reports_a_missing_operator(program, monk
             pool.apply_async(custom, [X.numpy()]).get(60)
 
 
+def test_a_pickled_staged_method_reports_a_missing_operator_when_it_runs(monkeypatch):
+    """An error while it is unpickled would leave a `multiprocessing.Pool` waiting for ever."""
+    register_operator("copies_test::meet", lambda x: x)
+    method = Runtime.get().load_program(exported(meet, X)).load_method("forward")
+    monkeypatch.setattr("rushlight.runtime.callbacks._operators", {})
+    other = pickled(method)
+    with pytest.raises(rushlight.Error, match="custom operator that is not registered"):
+        other.execute([X])
+
+
 @pytest.mark.parametrize("copied", [llm.Session.clone, pickled])
 def test_a_copy_of_a_session_keeps_the_cache_and_then_has_its_own(copied):
     session, answers = llm.load(STORED / "language.pte"), np.load(STORED / "language.npz")

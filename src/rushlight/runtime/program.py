@@ -39,12 +39,14 @@ system.on_fork(
 
 
 class StagedMethod(Method):
-    def __init__(self, name: str, state: StateStore, metadata: MethodMeta) -> None:
-        super().__init__(name, state)
+    def __init__(
+        self, name: str, state: StateStore, metadata: MethodMeta, is_copy: bool = False
+    ) -> None:
+        super().__init__(name, state, is_copy)
         self.metadata = metadata
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StagedMethod, (self.name, self._store, self.metadata)
+        return StagedMethod, (self.name, self._store, self.metadata, True)
 
 
 class Program:
