@@ -17,7 +17,7 @@ class Shifted(nn.Module):
         return x + self.shift
 
 
-class Product(nn.Linear):
+class Matmul(nn.Linear):
     def forward(self, x):
         return x @ self.weight.T
 
@@ -64,7 +64,7 @@ def single_operators(seed):
         "linear": (nn.Linear(w, r(1, 9), bias=either()), matrix),
         "linear 3d": (nn.Linear(w, 4), sequence),
         "linear 1d": (nn.Linear(w, 4), (w,)),
-        "product": (Product(w, 3), matrix),
+        "product": (Matmul(w, 3), matrix),
         "bmm": (torch.bmm, sequence, (n, w, h)),
         "max pool": (nn.MaxPool2d(pair(2, 3), pair(1, 3), pair(0, 1), 1, False, either()), picture),
         "max pool 1d": (nn.MaxPool1d(r(2, 3), r(1, 2), r(0, 1)), sequence),

@@ -245,7 +245,7 @@ def test_a_nan_spoils_its_own_row_of_a_dynamic_layer():
 
 
 def test_a_product_with_a_weight_that_stays_in_float_is_reported():
-    class Products(nn.Module):
+    class Matmuls(nn.Module):
         def __init__(self):
             super().__init__()
             self.weight = nn.Parameter(torch.randn(5, 4))
@@ -253,5 +253,5 @@ def test_a_product_with_a_weight_that_stays_in_float_is_reported():
         def forward(self, x):
             return torch.einsum("bi,oi->bo", x, self.weight), self.weight @ x.T, x @ x.T
 
-    program = rushlight.export(Products(), (torch.randn(3, 4),), quantize="int8-dynamic")
+    program = rushlight.export(Matmuls(), (torch.randn(3, 4),), quantize="int8-dynamic")
     assert list(program.quantization.in_float) == ["einsum", "matmul"]

@@ -81,7 +81,7 @@ def assert_runs(program, model, *calls, agreement=STEP, noise=0.04):
     return ours.methods["forward"]
 
 
-def integer_products(method):
+def integer_matmuls(method):
     return sum(kernel.startswith(("int8_product", "int4_product")) for kernel in method.kernels)
 
 
@@ -122,7 +122,7 @@ def test_reading_static_layers(per_channel):
     program = lowered_by_stock(quantized, inputs).buffer
     weights = "qcint8" if per_channel else "qint8"
     assert [each[1:] for each in layers_of(program)] == [("qint8", weights)] * 3
-    assert integer_products(assert_runs(program, model, inputs)) == 2
+    assert integer_matmuls(assert_runs(program, model, inputs)) == 2
 
 
 def rows_model():
@@ -157,7 +157,7 @@ def test_dynamic_layers_of_other_quantizers_cross_both_ways(weights):
         assert layers_of(program) == [("FullyConnected", "qdint8", weights)] * 2
         assert not outside(program)
         method = assert_runs(program, model, inputs, agreement=1e-3, noise=0.1)
-        assert integer_products(method) == 2
+        assert integer_matmuls(method) == 2
     assert_close(model.cases, *(Stock(each)(*inputs) for each in programs), 1e-6)
 
 
@@ -194,7 +194,7 @@ def test_writing_static_layers(quantize):
     program = written(model, inputs, quantize)
     assert [each[1:] for each in layers_of(program)] == [("qint8", "qcint8")] * len(cases)
     assert not outside(program)
-    assert integer_products(assert_runs(program, model, inputs)) >= 7
+    assert integer_matmuls(assert_runs(program, model, inputs)) >= 7
 
 
 def test_tensors_stay_integers_between_layers():
@@ -257,7 +257,7 @@ def test_writing_int4():
     method = assert_runs(
         program, model, inputs, (inputs[0][:, :3].clone(),), agreement=0.01, noise=0.15
     )
-    assert integer_products(method) == 4
+    assert integer_matmuls(method) == 4
 
 
 def test_writing_dynamic_int8():

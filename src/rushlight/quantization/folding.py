@@ -12,7 +12,7 @@ from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIG
 from rushlight.quantization.unlifting import add_tensor, is_conversion, tensor_of
 
 aten = torch.ops.aten
-_PRODUCTS: dict[Any, tuple[int, int]] = {
+_MATMULS: dict[Any, tuple[int, int]] = {
     aten.matmul.default: (0, 1),
     aten.mm.default: (0, 1),
     aten.addmm.default: (1, 2),
@@ -28,7 +28,7 @@ def fold(module: GraphModule, norms: list[Node]) -> None:
     for node in list(module.graph.nodes):
         if _is_constant(node, constant):
             constant.add(node)
-        if node.target in _PRODUCTS and node not in constant:
+        if node.target in _MATMULS and node not in constant:
             _as_linear(module, node, constant)
         weight = weight_of(node) if node.target in WEIGHTED else None
         if weight in constant and weight.op != "get_attr":
@@ -74,7 +74,7 @@ def _stored(module: GraphModule, layer: Node, tensor: torch.Tensor, role: str = 
 
 def _as_linear(module: GraphModule, node: Node, constant: set[Node]) -> None:
     """`x @ weight + bias`, as GPT-2 and many hand-written models spell a linear layer."""
-    x, weight = (node.args[position] for position in _PRODUCTS[node.target])
+    x, weight = (node.args[position] for position in _MATMULS[node.target])
     bias = node.args[0] if node.target is aten.addmm.default else None
     if weight not in constant or graphs.value_of(weight).dim() != 2 or node.kwargs:
         return

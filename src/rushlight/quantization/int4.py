@@ -2,7 +2,7 @@
 
 import torch
 
-from rushlight.quantization.feedback import Feedback
+from rushlight.quantization.gptq import Feedback
 
 GROUP = 32
 # What a group's largest magnitude may stand for, in steps. Above 8 it is clipped.

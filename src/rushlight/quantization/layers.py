@@ -22,7 +22,7 @@ OTHER_WEIGHTED = overloads(
     *("lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "bilinear"),
     *("embedding_bag", "convolution", "addmm"),
 )
-PRODUCTS = overloads("einsum", "matmul", "mm", "bmm", "baddbmm", "tensordot")
+MATMULS = overloads("einsum", "matmul", "mm", "bmm", "baddbmm", "tensordot")
 
 BATCH_NORMS = {aten.batch_norm.default, aten.native_batch_norm.default}
 SUMS = {aten.add.Tensor}

@@ -13,7 +13,7 @@ from torchao.quantization.pt2e import FakeQuantizeBase
 from torchao.quantization.pt2e.observer import MinMaxObserver, ObserverBase
 
 from rushlight.quantization import histogram
-from rushlight.quantization.feedback import Feedback
+from rushlight.quantization.gptq import Feedback
 from rushlight.quantization.histogram import Histogram
 from rushlight.quantization.int4 import quantize_int4
 from rushlight.quantization.int8 import quantize_int8

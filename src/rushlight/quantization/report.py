@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
-from rushlight.quantization.layers import OTHER_WEIGHTED, PRODUCTS, WEIGHTED, is_within, weight_of
+from rushlight.quantization.layers import MATMULS, OTHER_WEIGHTED, WEIGHTED, is_within, weight_of
 from rushlight.quantization.quantizers import KEPT, Int4Quantizer, LayerQuantizer
 from rushlight.quantization.unlifting import is_conversion
 
@@ -89,7 +89,7 @@ def _has_weight(node: Node) -> bool:
             (source,) = source.all_input_nodes
         return source.op == "get_attr"
 
-    return node.target in PRODUCTS and any(map(is_stored, node.all_input_nodes))
+    return node.target in MATMULS and any(map(is_stored, node.all_input_nodes))
 
 
 def _objection(node: Node, module: GraphModule, quantizer: Any, kept: Collection[str]) -> str:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from rushlight.exir import graphs, tracing
 from rushlight.quantization.calibration import checked_samples
-from rushlight.quantization.feedback import Moments
+from rushlight.quantization.gptq import Moments
 from rushlight.quantization.layers import EMBEDDING, LINEAR, weight_of
 from rushlight.quantization.observers import Int4WeightObserver, observer_at
 from rushlight.quantization.unlifting import tensor_of

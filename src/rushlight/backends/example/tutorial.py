@@ -22,10 +22,10 @@ class AddMulPartitionerDemo(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         spec = DelegationSpec(BackendWithCompilerDemo.__name__, [])
-        tags = tag_supported_nodes(exported_program, _is_sum_or_product, spec)
+        tags = tag_supported_nodes(exported_program, _is_sum_or_matmul, spec)
         return PartitionResult(exported_program, tags)
 
 
-def _is_sum_or_product(node: Node) -> bool:
+def _is_sum_or_matmul(node: Node) -> bool:
     wanted = ops.edge.aten.add.Tensor, ops.edge.aten.mm.default
     return node.target in wanted and is_supported(node)

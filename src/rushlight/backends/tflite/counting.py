@@ -18,7 +18,7 @@ from rushlight.formats.delegation import Partition
 
 aten = torch.ops.aten
 # The argument whose last axis is summed over.
-_PRODUCTS = {aten.linear.default: 0, aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}
+_MATMULS = {aten.linear.default: 0, aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}
 
 
 def model_operators(program: ExportedProgram) -> list[Node]:
@@ -45,8 +45,8 @@ def multiply_adds(nodes: Iterable[Node]) -> int:
 
 
 def _multiply_adds(node: Node) -> int:
-    if node.target in _PRODUCTS:
-        depth = graphs.value_of(node.args[_PRODUCTS[node.target]]).shape[-1]  # type: ignore[index]
+    if node.target in _MATMULS:
+        depth = graphs.value_of(node.args[_MATMULS[node.target]]).shape[-1]  # type: ignore[index]
         return optimization_hint(node.meta["val"].numel() * depth)
     if node.target is aten.convolution.default:
         source, weight, transposed = (graphs.value_of(node.args[i]) for i in (0, 1, 6))

@@ -106,12 +106,12 @@ def _var_and_mean(
 
 
 @decomposes(aten.addmv.default)
-def _add_vector_product(bias: Tensor, matrix: Tensor, vector: Tensor, **scales: Any) -> Tensor:
+def _add_vector_matmul(bias: Tensor, matrix: Tensor, vector: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(bias.reshape(-1, 1), matrix, vector[:, None], **scales)[:, 0]
 
 
 @decomposes(aten.addbmm.default)
-def _add_products(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+def _add_matmuls(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     return torch.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales)
 
 

@@ -46,7 +46,7 @@ def _linear(builder: Builder, x: Operand, weight: Operand, bias: Operand | None 
 
 
 @rule(aten.addmm.default)
-def _add_product(
+def _add_matmul(
     builder: Builder, bias: Operand, a: Operand, b: Operand, beta: Any, alpha: Any
 ) -> Operand:
     need(beta == 1 and alpha == 1, "it scales its terms")
@@ -55,7 +55,7 @@ def _add_product(
 
 @rule(aten.mm.default, aten.bmm.default)
 @rule(aten.matmul.default, whole=True)
-def _product(builder: Builder, a: Operand, b: Operand) -> Operand:
+def _matmul(builder: Builder, a: Operand, b: Operand) -> Operand:
     if b.rank == 2 and is_static(*b.shape):
         return _linear(builder, a, b.permuted((1, 0)))
     need(a.rank == b.rank >= 2, "its operands' ranks differ")
@@ -88,8 +88,8 @@ def _attention(
     need(is_static(query.shape[-1]), "its heads have a dynamic size")
     need(query.value.dtype == torch.float32, "its scores could overflow 16 bits")
     scaled = multiply(builder, query, query.shape[-1] ** -0.5 if scale is None else scale)
-    scores = _product(builder, scaled, key.permuted(_swapped(key.rank)))
-    return _product(builder, softmax(builder, scores, -1), value)
+    scores = _matmul(builder, scaled, key.permuted(_swapped(key.rank)))
+    return _matmul(builder, softmax(builder, scores, -1), value)
 
 
 def _pair(option: list[int], first: int | None = None) -> tuple[int, int]:

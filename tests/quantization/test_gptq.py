@@ -10,7 +10,7 @@ from torch import nn
 
 import rushlight
 from rushlight.errors import InputError
-from rushlight.quantization.feedback import Moments
+from rushlight.quantization.gptq import Moments
 from rushlight.quantization.int4 import dequantize_int4, quantize_int4
 
 
