@@ -10,13 +10,13 @@ from torch.export import ExportedProgram
 
 from rushlight.errors import ExportError
 from rushlight.exir import randomness, tracing
+from rushlight.exir.covering.search import cover
+from rushlight.exir.covering.tracer import Tracer
 from rushlight.exir.examples import Example
 from rushlight.exir.methods import by_method
 from rushlight.exir.modules.eager import EagerModule
 from rushlight.exir.modules.state_finder import MoreState, StateFinder
 from rushlight.exir.ranges.coverage import first_traces
-from rushlight.exir.ranges.search import cover
-from rushlight.exir.ranges.tracer import Tracer
 from rushlight.turns import in_turn
 
 

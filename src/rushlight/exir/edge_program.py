@@ -10,7 +10,6 @@ from torch.export import ExportedProgram
 from rushlight.errors import ExportError, UnsupportedError
 from rushlight.exir import edge
 from rushlight.exir.backend.details import Partitioner
-from rushlight.exir.backend.lowered import named_data_of
 from rushlight.exir.backend.lowering import lower_partitions
 from rushlight.exir.config import (
     EdgeCompileConfig,
@@ -18,11 +17,12 @@ from rushlight.exir.config import (
     Pass,
     config_or_default,
 )
+from rushlight.exir.covering.programs import to_covered_edge
+from rushlight.exir.delegates import named_data_of
 from rushlight.exir.executorch_program import ExecutorchProgramManager, Methods
 from rushlight.exir.methods import Programs, by_method
 from rushlight.exir.pass_base import run_passes
 from rushlight.exir.ranges.coverage import attached_coverage
-from rushlight.exir.ranges.programs import to_covered_edge
 from rushlight.formats.checks import list_of
 from rushlight.turns import in_turn
 

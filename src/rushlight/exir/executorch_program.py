@@ -11,10 +11,9 @@ from typing import Any, BinaryIO, TextIO
 from torch.export import ExportedProgram
 
 from rushlight.errors import ExportError, FileError
-from rushlight.exir.backend.lowered import lowered_modules_of
-from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.borrowing import remember_weights
 from rushlight.exir.config import DEFAULT_EXTERNAL_TAG, ExecutorchBackendConfig, config_or_default
+from rushlight.exir.delegates import delegation_of, lowered_modules_of
 from rushlight.exir.emit.external import move_out
 from rushlight.exir.emit.program import Emission
 from rushlight.exir.external_tags import CONSTANT_TAG

@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from rushlight.compiler import check_program
 from rushlight.errors import UnsupportedError
 from rushlight.exir.backend import Partitioner
-from rushlight.exir.backend.lowered import named_data_of
 from rushlight.exir.config import EdgeCompileConfig, ExecutorchBackendConfig
+from rushlight.exir.delegates import named_data_of
 from rushlight.exir.edge_program import to_edge_transform_and_lower
 from rushlight.exir.emit.program import Emission
 from rushlight.exir.executorch_program import ExecutorchProgramManager

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from torch.export import ExportedProgram
 
+from rushlight.exir.covering.witnesses import CHEAP, Concrete
 from rushlight.exir.examples import Axis, AxisSizes, Example
 from rushlight.exir.ranges.coverage import Coverage, coverage_of
 from rushlight.exir.ranges.declaration import LARGEST
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.points import evaluate_at
-from rushlight.exir.ranges.witnesses import CHEAP, Concrete
 
 _LARGE_NUMBER = 1 << 20
 

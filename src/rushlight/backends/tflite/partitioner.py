@@ -38,7 +38,7 @@ from rushlight.exir.backend import (
     tag_constant_data,
 )
 from rushlight.exir.backend.lowering import TAG
-from rushlight.exir.backend.report import FALLBACK
+from rushlight.exir.delegates import FALLBACK
 from rushlight.formats.delegation import Fallback
 
 Reasons = dict[Node, str]

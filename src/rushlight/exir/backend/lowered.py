@@ -1,29 +1,25 @@
 """A piece of a model that a backend has compiled."""
 
-from __future__ import annotations
-
 import copy
 import operator
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from rushlight.errors import ExportError
-from rushlight.exir import graphs
+from rushlight.exir import edge, graphs
 from rushlight.exir.backend.details import check_compiled
 from rushlight.exir.borrowing import Loans
 from rushlight.exir.config import ExecutorchBackendConfig, MemoryPlanningPass
-from rushlight.formats import NamedDataStore, NamedDataStoreOutput
+from rushlight.exir.delegates import named_data_of
+from rushlight.exir.executorch_program import ExecutorchProgramManager
+from rushlight.formats import NamedDataStoreOutput
 from rushlight.formats.schema import CompileSpec, Program
 from rushlight.turns import in_turn
-
-if TYPE_CHECKING:
-    from rushlight.exir.executorch_program import ExecutorchProgramManager
 
 
 class LoweredBackendModule(torch.nn.Module):
@@ -107,11 +103,11 @@ class LoweredBackendModule(torch.nn.Module):
     def _alone(
         self, planning: MemoryPlanningPass | None, **options: Any
     ) -> ExecutorchProgramManager:
-        from rushlight.exir.edge_program import EdgeProgramManager  # which imports this module
-
         planning = planning or MemoryPlanningPass()
         config = ExecutorchBackendConfig(memory_planning_pass=planning, **options)
-        return EdgeProgramManager(_calling(self)).to_executorch(config)
+        program = _calling(self)
+        edge.normalise(program)
+        return ExecutorchProgramManager({"forward": program}, {}, config, named_data_of([program]))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LoweredBackendModule:
         # The program and its data never change, and PyTorch copies modules freely while tracing.
@@ -153,28 +149,3 @@ def _calling(lowered: LoweredBackendModule) -> ExportedProgram:
         signature.input_specs, [spec for spec, _ in outputs]
     )
     return graphs.with_graph_module(program, GraphModule({name: lowered}, graph))
-
-
-def get_lowered_submodules(graph_module: GraphModule) -> list[tuple[str, Any, Node]]:
-    """The name, module and call of each delegate in a graph."""
-    calls = [node for node in graph_module.graph.nodes if node.target is executorch_call_delegate]
-    return [(call.args[0].target, graphs.attribute_of(call.args[0]), call) for call in calls]
-
-
-def lowered_modules_of(programs: Iterable[ExportedProgram]) -> Iterator[LoweredBackendModule]:
-    """The programs' delegates, including those inside other delegates."""
-    pending = list(programs)
-    for program in pending:
-        for _, lowered, _ in get_lowered_submodules(program.graph_module):
-            yield lowered
-            if lowered.original_module is not None:
-                pending.append(lowered.original_module)
-
-
-def named_data_of(programs: Iterable[ExportedProgram]) -> NamedDataStoreOutput:
-    """What the programs' delegates store by key."""
-    store = NamedDataStore()
-    for lowered in lowered_modules_of(programs):
-        if lowered.named_data_store_output is not None:
-            store.merge_named_data_store(lowered.named_data_store_output)
-    return store.get_named_data_store_output()

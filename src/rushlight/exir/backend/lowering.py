@@ -33,9 +33,9 @@ from rushlight.exir.backend.details import (
     find_backend,
 )
 from rushlight.exir.backend.lowered import LoweredBackendModule
-from rushlight.exir.backend.report import PARTITION
 from rushlight.exir.backend.submodules import extract, restore_order
 from rushlight.exir.borrowing import require_same_weights
+from rushlight.exir.delegates import PARTITION
 from rushlight.formats.checks import require_type
 from rushlight.formats.schema import CompileSpec
 from rushlight.turns import in_turn

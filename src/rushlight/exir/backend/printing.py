@@ -4,7 +4,7 @@ from textwrap import indent
 
 from torch.fx import GraphModule
 
-from rushlight.exir.backend.lowered import get_lowered_submodules
+from rushlight.exir.delegates import get_lowered_submodules
 
 
 def format_delegated_graph(graph_module: GraphModule) -> str:

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs, places, shapes
-from rushlight.exir.backend.report import delegation_of
 from rushlight.exir.config import ExecutorchBackendConfig
+from rushlight.exir.delegates import delegation_of
 from rushlight.exir.emit import boxed, scalars
 from rushlight.exir.emit.alternatives import Alternatives
 from rushlight.exir.emit.control import CONTROL_FLOW

@@ -20,10 +20,10 @@ from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import agreement, graphs
+from rushlight.exir.equivalence import listing_as_traced
 from rushlight.exir.examples import Example
 from rushlight.exir.modules.eager import EagerModule
 from rushlight.exir.modules.snapshot import Snapshot, attributes_of
-from rushlight.exir.ranges.equivalence import listing_as_traced
 
 type Traced = Callable[..., ExportedProgram]
 """Traces the module as it now is, in a context if it is given one."""

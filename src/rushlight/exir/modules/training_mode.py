@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import graphs, randomness
-from rushlight.exir.ranges.equivalence import listing_as_traced
+from rushlight.exir.equivalence import listing_as_traced
 
 
 def traced_unless_training(

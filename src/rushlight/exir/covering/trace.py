@@ -10,11 +10,11 @@ import torch
 from torch.export import ExportedProgram
 
 from rushlight.exir import graphs
+from rushlight.exir.covering.witnesses import Witnesses
 from rushlight.exir.examples import Axis, Example
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.points import Points
 from rushlight.exir.ranges.recording import Guard
-from rushlight.exir.ranges.witnesses import Witnesses
 from rushlight.exir.size_graphs import expression_of
 
 

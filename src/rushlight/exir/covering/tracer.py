@@ -13,6 +13,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.errors import Error, ExportError
 from rushlight.exir import edge, graphs, places, tracing
+from rushlight.exir.covering.trace import Trace, translated
 from rushlight.exir.examples import AxisSizes, Example
 from rushlight.exir.modules.state_finder import StateFinder
 from rushlight.exir.ranges.declaration import LARGEST
@@ -20,7 +21,6 @@ from rushlight.exir.ranges.dims import Dims
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.recording import Guard, Recording
 from rushlight.exir.ranges.symbolic_builtins import Shadow, keeping_sizes_symbolic
-from rushlight.exir.ranges.trace import Trace, translated
 from rushlight.exir.size_graphs import dynamic_sizes
 
 

@@ -16,15 +16,15 @@ from torch.export import ExportedProgram
 
 from rushlight.errors import Error, ExportError, ExportWarning
 from rushlight.exir import tracing
+from rushlight.exir.covering.empties import drop_empty_work
+from rushlight.exir.covering.rejections import Rejections
+from rushlight.exir.covering.trace import Trace, holds
+from rushlight.exir.covering.tracer import Attempt, Tracer
+from rushlight.exir.equivalence import listing
 from rushlight.exir.examples import AxisSizes, Example
 from rushlight.exir.ranges.coverage import claimed, divide, whole_range
-from rushlight.exir.ranges.empties import drop_empty_work
-from rushlight.exir.ranges.equivalence import listing
 from rushlight.exir.ranges.points import Points, describe, points_of
 from rushlight.exir.ranges.recording import Guard
-from rushlight.exir.ranges.rejections import Rejections
-from rushlight.exir.ranges.trace import Trace, holds
-from rushlight.exir.ranges.tracer import Attempt, Tracer
 
 MOST_TRACES = 40
 _MOST_ATTEMPTS = 3 * MOST_TRACES

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from rushlight.exir import graphs
-from rushlight.exir.emit.storage import bytes_of
+from rushlight.exir.borrowing import bytes_of
 
 aten = torch.ops.aten
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from rushlight.errors import Error, ExportError, ExportWarning
 from rushlight.exir import places
+from rushlight.exir.covering.programs import is_promised
+from rushlight.exir.covering.tracer import Tracer
 from rushlight.exir.examples import AxisSizes
 from rushlight.exir.ranges.declaration import Declaration
 from rushlight.exir.ranges.points import Points
-from rushlight.exir.ranges.programs import is_promised
-from rushlight.exir.ranges.tracer import Tracer
 
 _MOST_PATTERNS = 27
 _PROBES = 5

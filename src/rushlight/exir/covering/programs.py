@@ -8,13 +8,13 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from rushlight.errors import ExportWarning
+from rushlight.exir.covering.trace import Trace
 from rushlight.exir.edge import to_edge_program
 from rushlight.exir.examples import Example
 from rushlight.exir.ranges.coverage import attached_coverage, divide, whole_range
 from rushlight.exir.ranges.declaration import declared_by
 from rushlight.exir.ranges.points import Points, points_of
 from rushlight.exir.ranges.recording import Guard, Recording, guards_of
-from rushlight.exir.ranges.trace import Trace
 
 
 def to_covered_edge(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
