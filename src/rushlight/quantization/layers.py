@@ -1,18 +1,13 @@
 """The kinds of operator that quantization tells apart, as `torch.export` spells them."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch.fx import Node
 
+from rushlight.exir.traits import CLAMPS, overloads
+
 aten = torch.ops.aten
-
-
-def overloads(*names: str) -> set[Any]:
-    packets = (getattr(aten, name) for name in names)
-    return {getattr(packet, overload) for packet in packets for overload in packet.overloads()}
-
 
 LINEAR, EMBEDDING = aten.linear.default, aten.embedding.default
 TRANSPOSED = overloads("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -26,7 +21,6 @@ MATMULS = overloads("einsum", "matmul", "mm", "bmm", "baddbmm", "tensordot")
 
 BATCH_NORMS = {aten.batch_norm.default, aten.native_batch_norm.default}
 SUMS = {aten.add.Tensor}
-CLAMPS = {aten.relu.default, aten.relu6.default, aten.hardtanh.default, aten.clamp.default}
 # These compute new values, so their results have a range of their own.
 RESCALING = (
     SUMS
@@ -34,15 +28,6 @@ RESCALING = (
     | overloads("avg_pool1d", "avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d")
     | {aten.mean.dim}
 )
-MAX_POOLS = {aten.max_pool1d.default: 1, aten.max_pool2d.default: 2}
-"""With their counts of pooled axes."""
-SPLITS = overloads("split", "split_with_sizes", "chunk", "unbind")
-# These only move or pick values, so their operands and results share a range.
-SELECTING = overloads(
-    *("max_pool1d", "max_pool2d", "cat", "concat", "concatenate", "slice", "select", "narrow"),
-    *("flatten", "unflatten", "reshape", "squeeze", "unsqueeze", "permute", "transpose"),
-    *("contiguous", "clone", "dropout", "feature_dropout"),
-) | {aten.view.default}
 
 
 def weight_of(layer: Node) -> Node:

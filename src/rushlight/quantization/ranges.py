@@ -16,16 +16,15 @@ from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
 from rushlight.exir.pooling import may_pool_only_padding
+from rushlight.exir.traits import CLAMPS, MAX_POOLS, MOVING, PARTS
 from rushlight.quantization.histogram import Histogram
-from rushlight.quantization.layers import CLAMPS, MAX_POOLS, SELECTING, SPLITS, SUMS, overloads
+from rushlight.quantization.layers import SUMS
 from rushlight.quantization.observers import RangeObserver, observer_at
 from rushlight.quantization.regions import shares_range
 
 # How many times its own noise a reader may get from another tensor's range. A delegate cannot run
 # an operator whose operands are not rounded, so it takes more before it gives that up.
 _TOLERANCE, _DELEGATE_TOLERANCE = 2, 8
-_PARTS = {*overloads("slice", "select", "narrow"), operator.getitem}
-_MOVING = SELECTING | SPLITS | _PARTS
 _IS_PROBE = "rushlight_is_probe"
 
 
@@ -58,10 +57,10 @@ def _probe_parts(module: GraphModule) -> None:
     rounded_by = {node: node for node in observed}
     for node in list(module.graph.nodes):
         sources = [rounded_by[each] for each in node.all_input_nodes if each in rounded_by]
-        if node.target not in _MOVING or not sources:
+        if node.target not in MOVING or not sources:
             continue
         rounded_by[node] = sources[0]
-        if node.target in _PARTS and observed.keys().isdisjoint(node.users):
+        if node.target in PARTS and observed.keys().isdisjoint(node.users):
             with module.graph.inserting_after(node):
                 probe = module.graph.call_module(str(sources[0].target))
             node.replace_all_uses_with(probe)
@@ -86,7 +85,7 @@ class _Demand(NamedTuple):
 
 
 def _demand_of(node: Node, of_users: list[_Demand]) -> _Demand:
-    if shares_range(node) or node.target in _MOVING:
+    if shares_range(node) or node.target in MOVING:
         slack = 1
     elif node.target in SUMS or node.target in CLAMPS:
         slack = 2  # A ReLU halves a range in any model.
@@ -162,7 +161,7 @@ class _Ranges:
         """Minus infinity may reach these at sizes that calibration never met."""
         reached: set[Node] = set()
         for node in self._module.graph.nodes:
-            passes_on = node in self._observers or node.target in _MOVING or node.target in SUMS
+            passes_on = node in self._observers or node.target in MOVING or node.target in SUMS
             if passes_on and not reached.isdisjoint(node.all_input_nodes):
                 reached.add(node)
             elif node.target in MAX_POOLS:

@@ -6,14 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from rushlight.quantization.layers import (
-    BATCH_NORMS,
-    CLAMPS,
-    RESCALING,
-    SELECTING,
-    SUMS,
-    operands_of,
-)
+from rushlight.exir.traits import CLAMPS, SELECTING
+from rushlight.quantization.layers import BATCH_NORMS, RESCALING, SUMS, operands_of
 
 # A node's result, or an operand as one node reads it.
 Place = Node | tuple[Node, Node]

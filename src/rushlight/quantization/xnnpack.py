@@ -12,13 +12,13 @@ from torchao.quantization.pt2e.quantizer import QuantizationConfig, Quantization
 
 from rushlight.errors import UnsupportedError
 from rushlight.exir import graphs
+from rushlight.exir.traits import SELECTING
 from rushlight.quantization import mutations, regions
 from rushlight.quantization.layers import (
     CONVOLUTIONS,
     EMBEDDING,
     LINEAR,
     RESCALING,
-    SELECTING,
     TRANSPOSED,
     is_within,
 )

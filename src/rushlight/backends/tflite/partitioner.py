@@ -39,9 +39,12 @@ from rushlight.exir.backend import (
 )
 from rushlight.exir.backend.lowering import TAG
 from rushlight.exir.delegates import FALLBACK
+from rushlight.exir.traits import FREE_IN_TFLITE
 from rushlight.formats.delegation import Fallback
 
 Reasons = dict[Node, str]
+
+_WORKING = RULES.keys() - FREE_IN_TFLITE
 
 
 class NpuPartitioner(Partitioner):
@@ -148,7 +151,7 @@ def _groups(program: ExportedProgram, reasons: Reasons) -> list[list[Node]]:
     for node, stage in stages.items():
         groups.setdefault(stage, []).append(node)
     for stage, nodes in list(groups.items()):
-        if not any(n.target in RULES and not RULES[n.target].free for n in set(nodes) - fixed):
+        if not any(n.target in _WORKING for n in set(nodes) - fixed):
             reasons.update(dict.fromkeys(groups.pop(stage), "it has no neighbour on the NPU"))
     return list(groups.values())
 

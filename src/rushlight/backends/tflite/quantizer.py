@@ -10,17 +10,9 @@ from torch.fx import GraphModule, Node
 from rushlight.backends.tflite.graph import GREATEST, LEAST, Quantization
 from rushlight.backends.tflite.rules.pointwise import SIGNED_UNIT_RANGE, UNIT_RANGE
 from rushlight.exir import graphs
+from rushlight.exir.traits import JOINS, SHARING_IN_TFLITE, overloads
 from rushlight.quantization import Int8Quantizer, regions
-from rushlight.quantization.layers import (
-    BATCH_NORMS,
-    EMBEDDING,
-    RESCALING,
-    SELECTING,
-    SPLITS,
-    is_within,
-    operands_of,
-    overloads,
-)
+from rushlight.quantization.layers import BATCH_NORMS, EMBEDDING, RESCALING, is_within, operands_of
 
 # isort: split
 from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec
@@ -33,23 +25,15 @@ _FIXED: dict[Any, Quantization] = {
     aten.tanh.default: SIGNED_UNIT_RANGE,
 }
 _ADAPTIVE = overloads("adaptive_avg_pool1d", "adaptive_avg_pool2d")
-_JOINING = overloads("cat", "concat", "concatenate", "stack")
-# TFLite gives these the range of their input.
-_SHARING = (
-    SELECTING
-    | SPLITS
-    | overloads(
-        *("avg_pool1d", "avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "stack"),
-        *("t", "alias", "view_as", "_unsafe_view"),
-    )
-)
-_INTEGER = {*RESCALING, *_SHARING, *_FIXED, *BATCH_NORMS, aten.pad.default} | overloads(
+_INTEGER = {*RESCALING, *SHARING_IN_TFLITE, *_FIXED, *BATCH_NORMS, aten.pad.default} | overloads(
     *("sub", "mul", "bmm", "neg", "abs", "mean", "clamp_min", "clamp_max"),
     *("leaky_relu", "hardswish", "hardsigmoid", "gelu", "elu"),
 )
 _SOFTMAXES = overloads("softmax", "log_softmax")
 _MASKING = overloads("add", "sub", "masked_fill", "where")
-_BEFORE_SOFTMAX = _MASKING | _SHARING | overloads("mul", "div", "neg", "rsub", "expand", "to")
+_BEFORE_SOFTMAX = (
+    _MASKING | SHARING_IN_TFLITE | overloads("mul", "div", "neg", "rsub", "expand", "to")
+)
 
 
 class NpuQuantizer(Int8Quantizer):
@@ -120,16 +104,16 @@ def _sharers(node: Node) -> list[Node]:
         shares = not graphs.arguments_of(node)["value"]
     elif node.target in _ADAPTIVE:  # A global average is a mean, and deserves finer steps.
         shares = set(graphs.arguments_of(node)["output_size"]) != {1}
-    elif node.target in _JOINING:  # A fixed range would clip the other parts.
+    elif node.target in JOINS:  # A fixed range would clip the other parts.
         shares = not any(map(_has_fixed_range, node.all_input_nodes))
     elif node.target is operator.getitem:
-        shares = node.all_input_nodes[0].target in _SHARING
+        shares = node.all_input_nodes[0].target in SHARING_IN_TFLITE
     else:
-        shares = node.target in _SHARING
+        shares = node.target in SHARING_IN_TFLITE
     return (operands_of(node) or node.all_input_nodes) if shares else []
 
 
 def _has_fixed_range(node: Node) -> bool:
     if node.target in _FIXED:
         return True
-    return node.target not in _JOINING and any(map(_has_fixed_range, _sharers(node)))
+    return node.target not in JOINS and any(map(_has_fixed_range, _sharers(node)))

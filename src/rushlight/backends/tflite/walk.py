@@ -35,8 +35,10 @@ from rushlight.backends.tflite.graph import (
 from rushlight.backends.tflite.operand import Operand, Reshaped
 from rushlight.backends.tflite.rules import RULES
 from rushlight.exir import graphs
+from rushlight.exir.traits import FREE_IN_TFLITE, PASSING_ROUNDING
 
 MOST_DIMENSIONS = 5
+_PASSING = PASSING_ROUNDING & RULES.keys()
 
 
 def quantization_of(node: Node) -> Quantization | None:
@@ -144,13 +146,13 @@ class Walk:
         b, rule = self.builder, RULES[node.target]
         if not rule.lazy:
             arguments = _map_values(self._settled, arguments)
-        if rule.free:
+        if node.target in FREE_IN_TFLITE:
             return rule.write(b, *arguments)
         varying = [x for x in _values(arguments) if not _memory(x).is_constant]
         kinds = {x.quantization for x in _values(arguments)}
         b.wanted = self._destination(node)
         b.rounded = b.wanted is not None
-        if not b.rounded and rule.selects and len(kinds) == 1:
+        if not b.rounded and node.target in PASSING_ROUNDING and len(kinds) == 1:
             b.wanted = kinds.pop()
         if b.wanted and all(x.quantization for x in varying):
             try:
@@ -175,8 +177,7 @@ class Walk:
     def _through(self, user: Node) -> Quantization | None:
         if user.target is QUANTIZE:
             return quantization_of(user)
-        rule = RULES.get(user.target)
-        passes = user.target is operator.getitem or (rule and rule.selects)
+        passes = user.target is operator.getitem or user.target in _PASSING
         return self._destination(user) if passes else None
 
     def _conversion(self, node: Node, x: Operand | Reshaped) -> Operand | Reshaped:

@@ -8,24 +8,17 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import torch
 from torch.fx import Node
 
 from rushlight.backends.partitioning import QUANTIZE, need
 from rushlight.backends.xnnpack.builder import Builder, Value
 from rushlight.backends.xnnpack.conversions import dequantizes, dynamic_chain, stored_as
 from rushlight.backends.xnnpack.rules import RULES
+from rushlight.exir.traits import CLAMPS, VIEWS
 from rushlight.formats.xnnpack import nodes
 from rushlight.formats.xnnpack.graph import PerTensor
 
-aten = torch.ops.aten
-
-# What decomposition leaves between an operator and its conversions.
-_VIEWS = {
-    *(aten.view_copy.default, aten.permute_copy.default, aten.clone.default),
-    *(aten.unsqueeze_copy.default, aten.squeeze_copy.dim, aten.squeeze_copy.dims),
-}
-_ENDINGS = {*_VIEWS, operator.getitem, aten.relu.default, aten.hardtanh.default, aten.clamp.default}
+_ENDINGS = {*VIEWS, *CLAMPS, operator.getitem}
 
 _LAYERS = (nodes.Convolution, nodes.FullyConnected)
 _MOVES = (nodes.StaticReshape, nodes.StaticTranspose)
@@ -69,8 +62,8 @@ def _path(node: Node, following: Callable[[Node], list[Node]], through: set) -> 
 def _source(node: Node) -> list[Node]:
     """The nodes that dequantize an operand, if nothing else reads them."""
     path = [node]
-    if node.target in _VIEWS:
-        path += _path(node, lambda view: view.all_input_nodes[:1], _VIEWS)
+    if node.target in VIEWS:
+        path += _path(node, lambda view: view.all_input_nodes[:1], VIEWS)
     if not dequantizes(path[-1]) or any(len(each.users) > 1 for each in path):
         return []
     chain = dynamic_chain(path[-1])

@@ -19,6 +19,7 @@ from rushlight.errors import InputError
 from rushlight.exir import graphs
 from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult, tag_constant_data
 from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.traits import RESHAPES
 from rushlight.formats.xnnpack import BACKEND_ID
 
 _log = logging.getLogger(__name__)
@@ -136,8 +137,7 @@ def _worth_a_call(groups: dict[Node, int], fixed: set[Node]) -> dict[Node, int]:
 
     def drop_free(nodes: list[Node], neighbours: Callable[[Node], Collection[Node]]) -> None:
         for node in nodes:
-            free = node.target in RULES and RULES[node.target].free
-            if free and all(kept.get(other) != kept[node] for other in neighbours(node)):
+            if node.target in RESHAPES and all(kept.get(n) != kept[node] for n in neighbours(node)):
                 del kept[node]
 
     drop_free([node for node in kept if node not in fixed], lambda node: node.all_input_nodes)

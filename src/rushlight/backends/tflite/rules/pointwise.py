@@ -60,12 +60,12 @@ def negate(b: Builder, x: Operand) -> Operand:
     return binary("MUL", b, x, -1)
 
 
-@rule(aten.relu.default, selects=True)
+@rule(aten.relu.default)
 def relu(b: Builder, x: Operand) -> Operand:
     return clamp(b, x, 0, None)
 
 
-@rule(aten.hardtanh.default, aten.clamp.default, selects=True)
+@rule(aten.hardtanh.default, aten.clamp.default)
 def clamp(b: Builder, x: Operand, low: float | None, high: float | None) -> Operand:
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     need(b.rounded or (low, high) == (0, math.inf), "its result is not quantized to int8")

@@ -18,10 +18,6 @@ class Rule(NamedTuple):
     write: Callable[..., Any]
     whole: bool = False
     """The operator should not be decomposed."""
-    selects: bool = False
-    """It only picks, moves or limits elements, so rounding before it is as rounding after it."""
-    free: bool = False
-    """It computes nothing, so it is delegated only beside other work."""
     lazy: bool = False
     """Its input may be a `Reshaped`."""
 

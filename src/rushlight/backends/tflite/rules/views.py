@@ -10,20 +10,10 @@ from rushlight.backends.tflite.builder import Builder
 from rushlight.backends.tflite.graph import constant, integers
 from rushlight.backends.tflite.operand import Operand, Reshaped
 from rushlight.backends.tflite.rules.table import aten, rule
+from rushlight.exir.traits import FREE_IN_TFLITE
 
 
-@rule(
-    aten.view_copy.default,
-    aten.squeeze_copy.dim,
-    aten.squeeze_copy.dims,
-    aten.unsqueeze_copy.default,
-    aten.expand_copy.default,
-    aten.alias_copy.default,
-    aten.clone.default,
-    selects=True,
-    free=True,
-    lazy=True,
-)
+@rule(*FREE_IN_TFLITE - {aten.permute_copy.default}, lazy=True)
 def reshape(b: Builder, x: Operand | Reshaped, *_: Any) -> Operand | Reshaped:
     need(math.prod(x.shape) == math.prod(b.shape), "it repeats elements")
     if x.shape == b.shape:
@@ -32,7 +22,7 @@ def reshape(b: Builder, x: Operand | Reshaped, *_: Any) -> Operand | Reshaped:
     return source.viewed(b.shape) or Reshaped(source, b.shape)
 
 
-@rule(aten.permute_copy.default, selects=True, free=True)
+@rule(aten.permute_copy.default)
 def permute(b: Builder, x: Operand, dims: list[int]) -> Operand:
     return x.permuted(dims)
 
@@ -51,18 +41,18 @@ def sliced(b: Builder, x: Operand, parts: dict[int, range]) -> Operand:
     return Operand.of(b.add(code, [b.tensor(x), *bounds], sizes, x.quantization), x.order)
 
 
-@rule(aten.slice_copy.Tensor, selects=True)
+@rule(aten.slice_copy.Tensor)
 def slice_(b: Builder, x: Operand, dim: int, start: Any, end: Any, step: int) -> Operand:
     return sliced(b, x, {dim % x.rank: range(x.shape[dim])[start:end:step]})
 
 
-@rule(aten.select_copy.int, selects=True)
+@rule(aten.select_copy.int)
 def select(b: Builder, x: Operand, dim: int, index: int) -> Operand:
     start = index % x.shape[dim]
     return b.view(sliced(b, x, {dim % x.rank: range(start, start + 1)}), b.shape)
 
 
-@rule(aten.split_with_sizes_copy.default, selects=True)
+@rule(aten.split_with_sizes_copy.default)
 def split(b: Builder, x: Operand, sizes: list[int], dim: int) -> list[Operand]:
     ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [sliced(b, x, {dim % x.rank: range(*pair)}) for pair in ends]
@@ -81,7 +71,7 @@ def padded(b: Builder, x: Operand, margins: Sequence[tuple[int, int]], value: fl
     return Operand.of(b.add(code, inputs, sizes, x.quantization), x.order)
 
 
-@rule(aten.constant_pad_nd.default, selects=True)
+@rule(aten.constant_pad_nd.default)
 def pad(b: Builder, x: Operand, amounts: list[int], value: float) -> Operand:
     need(b.rounded or value == 0, "its result is not quantized to int8")
     amounts = [*amounts, *[0] * (2 * x.rank - len(amounts))]
@@ -92,7 +82,7 @@ def pad(b: Builder, x: Operand, amounts: list[int], value: float) -> Operand:
     return padded(b, x, [(max(start, 0), max(end, 0)) for start, end in margins], value)
 
 
-@rule(aten.cat.default, selects=True)
+@rule(aten.cat.default)
 def cat(b: Builder, parts: list[Operand], dim: int) -> Operand:
     order = leading(parts).order
     inputs = [b.tensor(b.converted(part, b.wanted), order) for part in parts]

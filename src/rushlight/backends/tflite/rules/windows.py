@@ -70,7 +70,7 @@ def _pool(code: str, b: Builder, source: Tensor, mode: int, window: Any) -> Oper
     return b.view(Operand.of(result, CHANNELS_LAST), b.shape)
 
 
-@rule(aten.max_pool2d_with_indices.default, selects=True)
+@rule(aten.max_pool2d_with_indices.default)
 def max_pool(
     b: Builder, x: Operand, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, _: bool
 ) -> list[Operand]:
@@ -127,7 +127,7 @@ def _resize(code: str, b: Builder, x: Operand, factors: Any, **options: bool) ->
     return Operand.of(b.add(code, inputs, shape, x.quantization, **options), CHANNELS_LAST)
 
 
-@rule(aten.upsample_nearest2d.vec, selects=True, whole=True)
+@rule(aten.upsample_nearest2d.vec, whole=True)
 def nearest(b: Builder, x: Operand, _: Any, factors: Any) -> Operand:
     return _resize("RESIZE_NEAREST_NEIGHBOR", b, x, factors)
 

@@ -18,18 +18,14 @@ class Rule(NamedTuple):
     write: Callable[..., Any]
     whole: bool
     """The operator should not be decomposed."""
-    free: bool
-    """It costs the runtime nothing, so it is delegated only beside other work."""
 
 
 RULES: dict[Any, Rule] = {}
 
 
-def rule[F: Callable[..., Any]](
-    *operators: OpOverload, whole: bool = False, free: bool = False
-) -> Callable[[F], F]:
+def rule[F: Callable[..., Any]](*operators: OpOverload, whole: bool = False) -> Callable[[F], F]:
     def register(write: F) -> F:
-        RULES.update(dict.fromkeys(operators, Rule(write, whole, free)))
+        RULES.update(dict.fromkeys(operators, Rule(write, whole)))
         return write
 
     return register

@@ -15,6 +15,7 @@ from rushlight.backends.xnnpack.builder import (
     same_shape,
 )
 from rushlight.backends.xnnpack.rules.table import aten, rule
+from rushlight.exir.traits import RESHAPES
 from rushlight.formats.xnnpack import nodes
 
 
@@ -24,13 +25,7 @@ def _same(builder: Builder, x: Operand, *options: object) -> Operand:
     return x
 
 
-@rule(
-    aten.view_copy.default,
-    aten.unsqueeze_copy.default,
-    aten.squeeze_copy.dim,
-    aten.squeeze_copy.dims,
-    free=True,
-)
+@rule(*RESHAPES)
 def _reshape(builder: Builder, x: Operand, *options: object) -> Operand:
     return builder.reshape(x, builder.result.shape)
 
