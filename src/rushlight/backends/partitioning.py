@@ -3,15 +3,10 @@
 import operator
 
 import torch
-import torch.ao.quantization.fx._decomposed  # defines `quantized_decomposed`
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.exir import graphs
-
-QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
-DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
-DEQUANTIZE_CHANNELS = torch.ops.quantized_decomposed.dequantize_per_channel.default
 
 Constants = dict[Node, torch.Tensor]
 

@@ -8,8 +8,9 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
+from rushlight.exir.conversions import is_conversion
 from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIGHTED, weight_of
-from rushlight.quantization.unlifting import add_tensor, is_conversion, tensor_of
+from rushlight.quantization.unlifting import add_tensor, tensor_of
 
 aten = torch.ops.aten
 _MATMULS: dict[Any, tuple[int, int]] = {

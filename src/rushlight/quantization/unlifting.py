@@ -13,6 +13,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
+from rushlight.exir.conversions import is_conversion
 
 
 def tensor_of(module: GraphModule, node: Node) -> torch.Tensor:
@@ -101,10 +102,6 @@ def relift(program: ExportedProgram, module: GraphModule) -> ExportedProgram:
     result._constants = {k: v for k, v in tensors.items() if k in program.constants}
     graphs.finish_editing(result)
     return result
-
-
-def is_conversion(node: Node) -> bool:
-    return getattr(node.target, "namespace", None) in graphs.QUANTIZED_LIBRARIES
 
 
 def _describe_new_nodes(module: GraphModule, mode: Any) -> None:

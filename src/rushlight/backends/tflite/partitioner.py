@@ -12,13 +12,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import (
-    DEQUANTIZE,
-    DEQUANTIZE_CHANNELS,
-    QUANTIZE,
-    fixed_nodes,
-    stages_of,
-)
+from rushlight.backends.partitioning import fixed_nodes, stages_of
 from rushlight.backends.tflite import counting
 from rushlight.backends.tflite.converter import (
     EdgeProgramToIRConverter,
@@ -38,6 +32,7 @@ from rushlight.exir.backend import (
     tag_constant_data,
 )
 from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.conversions import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, copy_for_readers
 from rushlight.exir.delegates import FALLBACK
 from rushlight.exir.traits import FREE_IN_TFLITE
 from rushlight.formats.delegation import Fallback
@@ -70,9 +65,7 @@ class NpuPartitioner(Partitioner):
         program = graphs.copy_program(exported_program)
         for node in list(program.graph.nodes):
             if node.target in (DEQUANTIZE, DEQUANTIZE_CHANNELS):
-                for user in list(node.users)[1:]:
-                    with program.graph.inserting_before(user):
-                        user.replace_input_with(node, program.graph.node_copy(node))
+                copy_for_readers([node], list(node.users)[1:])
         graphs.finish_editing(program)
         return program
 

@@ -15,14 +15,7 @@ from torch.fx import Node, map_arg
 from torch.utils import _pytree as pytree
 
 from rushlight.backends.layout import Order, row_major
-from rushlight.backends.partitioning import (
-    DEQUANTIZE,
-    DEQUANTIZE_CHANNELS,
-    QUANTIZE,
-    Constants,
-    Declined,
-    need,
-)
+from rushlight.backends.partitioning import Constants, Declined, need
 from rushlight.backends.tflite.builder import Builder
 from rushlight.backends.tflite.graph import (
     GREATEST,
@@ -34,18 +27,18 @@ from rushlight.backends.tflite.graph import (
 )
 from rushlight.backends.tflite.operand import Operand, Reshaped
 from rushlight.backends.tflite.rules import RULES
-from rushlight.exir import graphs
+from rushlight.exir import conversions, graphs
+from rushlight.exir.conversions import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE
 from rushlight.exir.traits import FREE_IN_TFLITE, PASSING_ROUNDING
 
 MOST_DIMENSIONS = 5
 _PASSING = PASSING_ROUNDING & RULES.keys()
 
 
-def quantization_of(node: Node) -> Quantization | None:
-    """The parameters of a `quantize` or `dequantize` node, if it is int8 over the whole range."""
-    _, scale, zero, least, greatest, dtype = list(graphs.arguments_of(node).values())[:6]
-    whole = dtype == torch.int8 and least <= LEAST + 1 and greatest == GREATEST
-    return Quantization.of(scale, zero) if whole else None
+def _quantization(scheme: conversions.Scheme) -> Quantization | None:
+    """None unless it is int8 over the whole range."""
+    whole = scheme.dtype == torch.int8 and scheme.least <= LEAST + 1 and scheme.greatest == GREATEST
+    return Quantization.of(scheme.scale, scheme.zero) if whole else None
 
 
 def _is_value(leaf: Any) -> bool:
@@ -79,7 +72,7 @@ class Walk:
         """Make a node an input of the graph."""
         value: Any = node.meta.get("val")
         _need_plain(value)
-        readers = (quantization_of(user) for user in node.users if user.target is DEQUANTIZE)
+        readers = map(_quantization, conversions.schemes_reading(node))
         order = order or row_major(value.dim())
         shape, dtype = tuple(value.shape[dim] for dim in order), _type_name(value)
         tensor = Tensor(shape, dtype, next(readers, None), name=node.name)
@@ -176,12 +169,12 @@ class Walk:
 
     def _through(self, user: Node) -> Quantization | None:
         if user.target is QUANTIZE:
-            return quantization_of(user)
+            return _quantization(conversions.scheme_of(user))
         passes = user.target is operator.getitem or user.target in _PASSING
         return self._destination(user) if passes else None
 
     def _conversion(self, node: Node, x: Operand | Reshaped) -> Operand | Reshaped:
-        quantization = quantization_of(node)
+        quantization = _quantization(conversions.scheme_of(node))
         need(quantization, "it is quantized to something other than int8's whole range")
         if node.target is DEQUANTIZE:
             need(x.quantization == quantization, "its integers were quantized in another way")

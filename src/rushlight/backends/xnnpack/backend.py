@@ -10,18 +10,14 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, Constants, Declined, need
+from rushlight.backends.partitioning import Constants, Declined, need
 from rushlight.backends.xnnpack.builder import Builder, Operand, constant, operand
-from rushlight.backends.xnnpack.conversions import (
-    dequantizes,
-    dynamic_chain,
-    quantized_constant,
-    stored_as,
-)
+from rushlight.backends.xnnpack.conversions import quantized_constant, stored_as
 from rushlight.backends.xnnpack.fusions import Fusion, candidate, require_kernels
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.exir import graphs
 from rushlight.exir.backend import BackendDetails, CompileSpec, PreprocessResult
+from rushlight.exir.conversions import DEQUANTIZE, QUANTIZE, dequantizes, dynamic_chain, scheme_of
 from rushlight.exir.external_tags import delegate_tag
 from rushlight.formats import NamedDataStore
 from rushlight.formats.xnnpack.graph import EXTERNAL_INPUT
@@ -84,8 +80,8 @@ def _convert(builder: Builder, node: Node, x: Operand) -> Operand:
     if node.target is DEQUANTIZE:
         need(node.meta["val"].dtype == torch.float32, "its result is not float32")
         return builder.convert(x, None)
-    options = graphs.arguments_of(node)
-    whole_type = (options["quant_min"], options["quant_max"]) == (-128, 127)
+    scheme = scheme_of(node)
+    whole_type = (scheme.least, scheme.greatest) == (-128, 127)
     need(stored_as(node) and whole_type, "its result is not int8 with a single, full range")
     return builder.convert(x, stored_as(node))
 

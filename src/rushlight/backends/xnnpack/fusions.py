@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from rushlight.backends.partitioning import QUANTIZE, need
+from rushlight.backends.partitioning import need
 from rushlight.backends.xnnpack.builder import Builder, Value
-from rushlight.backends.xnnpack.conversions import dequantizes, dynamic_chain, stored_as
+from rushlight.backends.xnnpack.conversions import stored_as
 from rushlight.backends.xnnpack.rules import RULES
+from rushlight.exir.conversions import QUANTIZE, dequantizes, dynamic_chain
 from rushlight.exir.traits import CLAMPS, VIEWS
 from rushlight.formats.xnnpack import nodes
 from rushlight.formats.xnnpack.graph import PerTensor
 
-_ENDINGS = {*VIEWS, *CLAMPS, operator.getitem}
+_ENDINGS = {*VIEWS, *(CLAMPS & RULES.keys()), operator.getitem}
 
 _LAYERS = (nodes.Convolution, nodes.FullyConnected)
 _MOVES = (nodes.StaticReshape, nodes.StaticTranspose)

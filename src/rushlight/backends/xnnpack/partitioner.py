@@ -9,9 +9,8 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, Constants, fixed_nodes, stages_of
+from rushlight.backends.partitioning import Constants, fixed_nodes, stages_of
 from rushlight.backends.xnnpack.backend import fusions_of, objection
-from rushlight.backends.xnnpack.conversions import INT4, affine_operators, name_of
 from rushlight.backends.xnnpack.fusions import Fusion
 from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
@@ -19,6 +18,7 @@ from rushlight.errors import InputError
 from rushlight.exir import graphs
 from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult, tag_constant_data
 from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.conversions import DEQUANTIZE, INT4, QUANTIZE, affine_operators, name_of
 from rushlight.exir.traits import RESHAPES
 from rushlight.formats.xnnpack import BACKEND_ID
 

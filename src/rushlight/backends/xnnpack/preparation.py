@@ -4,9 +4,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.xnnpack.conversions import INT4, dequantizes, dynamic_chain, name_of
 from rushlight.backends.xnnpack.quantization import unpacked
 from rushlight.exir import graphs
+from rushlight.exir.conversions import INT4, copy_for_readers, dequantizes, dynamic_chain, name_of
 
 aten = torch.ops.aten
 
@@ -43,7 +43,11 @@ def prepared(program: ExportedProgram) -> ExportedProgram:
     for node in list(filter(dequantizes, program.graph.nodes)):
         if name_of(node) == INT4:
             _look_up_packed_rows(program, node)
-        _copy_for_each_reader(node)
+        chain = dynamic_chain(node) or [node]
+        copy_for_readers(chain, list(node.users))
+        for each in reversed(chain):
+            if not each.users:
+                program.graph.erase_node(each)
     for node in weights:
         if not node.users:
             program.graph.erase_node(node)
@@ -66,17 +70,3 @@ def _look_up_packed_rows(program: ExportedProgram, table: Node) -> None:
             graphs.insert_call(lookup, operator, *weights, None, -8, 7, ids)
         )
         program.graph.erase_node(lookup)
-
-
-def _copy_for_each_reader(node: Node) -> None:
-    """Readers may end up in different delegates, and each needs the integers for itself."""
-    graph, chain = node.graph, dynamic_chain(node) or [node]
-    for reader in list(node.users):
-        copies: dict[Node, Node] = {}
-        with graph.inserting_before(reader):
-            for each in chain:
-                copies[each] = graph.node_copy(each, lambda n: copies.get(n, n))  # noqa: B023
-        reader.replace_input_with(node, copies[node])
-    for each in reversed(chain):
-        if not each.users:
-            graph.erase_node(each)
