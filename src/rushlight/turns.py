@@ -11,7 +11,7 @@ from rushlight.system import on_fork
 _SECONDS_BETWEEN_SIGNALS = 0.1
 
 # An export loads its file, so this is taken before the runtime's locks, and never after them.
-_turn = threading.RLock()
+TURN = threading.RLock()
 _is_abandoned = False
 
 
@@ -25,16 +25,16 @@ def in_turn[**P, R](function: Callable[P, R]) -> Callable[P, R]:
                 "This process was forked while another thread was exporting, which left PyTorch "
                 "in the middle of a trace. To export here, start it with spawn or forkserver."
             )
-        if _turn._is_owned():  # type: ignore[attr-defined]
+        if TURN._is_owned():  # type: ignore[attr-defined]
             return function(*args, **kwargs)
         try:
             # On Windows, Ctrl-C does not end a wait for a lock.
-            while not _turn.acquire(timeout=_SECONDS_BETWEEN_SIGNALS):
+            while not TURN.acquire(timeout=_SECONDS_BETWEEN_SIGNALS):
                 pass
             return function(*args, **kwargs)
         finally:
             with suppress(RuntimeError):  # Ctrl-C came before the turn did.
-                _turn.release()
+                TURN.release()
 
     return exclusive
 
@@ -42,8 +42,8 @@ def in_turn[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 def _after_fork() -> None:
     """A fork does not wait for an export, as it may hold locks that the export has yet to take."""
     global _is_abandoned
-    if _turn.acquire(blocking=False):
-        _turn.release()
+    if TURN.acquire(blocking=False):
+        TURN.release()
     else:
         _is_abandoned = True
 

@@ -5,14 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.exir import graphs, places
+from rushlight.exir import graphs, patches, places
 from rushlight.exir.ranges.formulas import as_python
 from rushlight.exir.size_graphs import dynamic_sizes, expression_of
 
@@ -24,21 +23,23 @@ MESSAGES = "check_messages"
 @contextmanager
 def recording_messages() -> Iterator[dict[str, str]]:
     """Tracing keeps the condition of a `torch._check`, but not what the model says about it."""
-    check, messages = torch._check_with, dict[str, str]()
+    messages: dict[str, str] = {}
     checks: list[tuple[torch.SymBool, str]] = []
 
-    def recorded(error_type: type, cond: Any, message: Callable[[], str] | None) -> None:
-        # The frames are this one, `torch._check` or one of its kin, and their caller.
-        caller = sys._getframe(2)
+    def recorded(
+        check: Any, error_type: type, cond: Any, message: Callable[[], str] | None
+    ) -> None:
+        # The frames are this one, the patch's, `torch._check` or one of its kin, and their caller.
+        caller = sys._getframe(3)
         package = caller.f_globals.get("__name__", "").partition(".")[0]
         if isinstance(cond, torch.SymBool) and package != "torch":
             line = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
             with cond.node.shape_env.suppress_guards():  # type: ignore[union-attr]
                 text = str(message()) if callable(message) else line and f"{line} fails"
             checks.append((cond, text))
-        check(error_type, cond, message)  # type: ignore[arg-type]
+        check(error_type, cond, message)
 
-    with mock.patch.object(torch, "_check_with", recorded):
+    with patches.applied(check_messages=recorded):
         yield messages
     # Axes that share a `Dim` are known to be one symbol only now.
     for condition, text in checks:

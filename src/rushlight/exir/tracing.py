@@ -1,15 +1,12 @@
 """PyTorch's traces: capturing a module, decomposing it to Core ATen, and differentiating it."""
 
-import functools
 import inspect
-import logging
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._export import utils as export_utils
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.experimental import _export_forward_backward
@@ -18,14 +15,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
-from rushlight.exir import assertions, places, recurrent
-from rushlight.exir.corrections import corrected_shapes, retracing
+from rushlight.exir import assertions, graphs, patches, places
 from rushlight.exir.decompositions import decomposition_table
-from rushlight.exir.modules.rebinding import tracing_assignments
 from rushlight.exir.modules.snapshot import left_as_it_was
-from rushlight.exir.redirection import replaced, tracing_only_this_thread
+from rushlight.exir.patches import packing, recurrent
+from rushlight.turns import in_turn
 
-_HANDLER = "torch._export.non_strict_utils"
 _NEEDS_DATA = (
     "what happens there depends on the values in a tensor, which tracing does not know. Branch "
     "with torch.cond or torch.where, or state what always holds with torch._check."
@@ -46,19 +41,13 @@ def failures_as_export_errors(heading: str) -> Iterator[None]:
         raise ExportError(f"{where}: {cause}") from error
 
 
-@contextmanager
-def expecting_failures() -> Iterator[None]:
-    """PyTorch logs a traceback whenever an operator refuses a fake tensor's shape."""
-    with mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True):
-        yield
-
-
 def _needs_data(error: BaseException | None) -> bool:
     if error is None:
         return False
     return isinstance(error, GuardOnDataDependentSymNode) or _needs_data(error.__cause__)
 
 
+@in_turn
 def capture(
     module: torch.nn.Module,
     args: Any,
@@ -69,13 +58,9 @@ def capture(
     args, kwargs = example_inputs(module, args, kwargs)
     with (
         failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"),
-        tracing_only_this_thread(),
         left_as_it_was(module),
-        tracing_assignments(module),
-        corrected_shapes(),
-        # Before some errors, PyTorch prints the graph so far, and logs advice in its own symbols.
-        mock.patch("torch.export._trace.print", create=True),
-        mock.patch(f"{_HANDLER}._suggest_fixes_for_data_dependent_error_non_strict"),
+        patches.applied("other_threads", "printed_graph", "advice", data_assignments=module),
+        _corrected(),
         assertions.recording_messages() as messages,
     ):
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
@@ -121,35 +106,50 @@ def _in_declared_order(module: torch.nn.Module, kwargs: dict[str, Any]) -> dict[
 
 
 @contextmanager
-def _listing_operators_once() -> Iterator[None]:
-    """PyTorch lists all C++ operators again for each namespace, which is most of a small export."""
-    name = "_materialize_cpp_cia_ops"
-    with replaced(export_utils, name, functools.cache(getattr(export_utils, name))):
-        yield
+def _corrected(preserved: Collection[OpOverload] = ()) -> Iterator[None]:
+    try:
+        with patches.applied(*patches.LAYERS_AND_SIZES, scans=preserved):
+            yield
+    finally:
+        packing.BATCHES.clear()
 
 
-@_listing_operators_once()
+@contextmanager
+def _retracing(program: ExportedProgram, heading: str) -> Iterator[None]:
+    # `torch.export.load` records the ranges of derived sizes too, on which a new trace fails.
+    shapes = graphs.fake_mode_of(program.graph).shape_env
+    ranges = shapes.var_to_range if shapes else {}
+    derived = {size: ranges.pop(size) for size in list(ranges) if not size.is_symbol}
+    try:
+        with (
+            failures_as_export_errors(heading),
+            patches.applied("other_threads", "copies", "input_checks"),
+            warnings.catch_warnings(),
+        ):
+            # PyTorch warns about its own use of a deprecated class, which users cannot act on.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        ranges.update(derived)
+
+
+@patches.applied("operator_list")
 def decompose(program: ExportedProgram, preserved: Collection[OpOverload]) -> ExportedProgram:
     table = decomposition_table()
     table.update(recurrent.DECOMPOSITIONS)
     for operator in preserved:
         table.pop(operator, None)
-    with (
-        failures_as_export_errors("PyTorch could not decompose the program"),
-        retracing(program),
-        corrected_shapes(preserved),
-    ):
+    with _retracing(program, "PyTorch could not decompose the program"), _corrected(preserved):
         return program.run_decompositions(table)
 
 
-@_listing_operators_once()
+@patches.applied("operator_list")
 def functionalise(program: ExportedProgram) -> ExportedProgram:
     """Remove changes in place, and decompose nothing."""
-    heading = "PyTorch could not trace the program"
-    with failures_as_export_errors(heading), retracing(program), corrected_shapes():
+    with _retracing(program, "PyTorch could not trace the program"), _corrected():
         return program.run_decompositions({})
 
 
 def add_backward_pass(program: ExportedProgram) -> ExportedProgram:
-    with failures_as_export_errors("PyTorch could not trace the gradients"), retracing(program):
+    with _retracing(program, "PyTorch could not trace the gradients"):
         return _export_forward_backward(program)

@@ -5,13 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
+from rushlight.exir.conversions import INT4, is_conversion, name_of
 from rushlight.quantization.layers import MATMULS, OTHER_WEIGHTED, WEIGHTED, is_within, weight_of
 from rushlight.quantization.quantizers import KEPT, Int4Quantizer, LayerQuantizer
-from rushlight.quantization.unlifting import is_conversion
 
 _NOTES = "rushlight_notes"
 _SHOWN = 4
@@ -114,8 +113,7 @@ def _remark(node: Node, quantizer: Any) -> str:
 
 
 def _weight_type(weight: Node) -> str:
-    four_bits = weight.target is torch.ops.rushlight.dequantize_int4.default
     arguments = graphs.arguments_of(weight)
-    if four_bits or arguments.get("quant_max") == 7:
+    if name_of(weight) == INT4 or arguments.get("quant_max") == 7:
         return "int4"
     return str(arguments.get("dtype", arguments.get("input_dtype"))).removeprefix("torch.")

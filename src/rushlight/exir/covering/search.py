@@ -15,7 +15,7 @@ import numpy as np
 from torch.export import ExportedProgram
 
 from rushlight.errors import Error, ExportError, ExportWarning
-from rushlight.exir import tracing
+from rushlight.exir import patches
 from rushlight.exir.covering.empties import drop_empty_work
 from rushlight.exir.covering.rejections import Rejections
 from rushlight.exir.covering.trace import Trace, holds
@@ -54,7 +54,7 @@ def cover(tracer: Tracer, name: str, progress: Callable[[str], None]) -> list[Tr
         if attempts == _MOST_ATTEMPTS or search.is_hopeless():
             raise search.too_many(sizes)
         progress(f"Tracing where {describe(tracer.declaration, sizes)}")
-        with tracing.expecting_failures(), warnings.catch_warnings(action="ignore"):
+        with patches.applied("refusal_log"), warnings.catch_warnings(action="ignore"):
             search.visit(sizes)
     return search.finish(name)
 

@@ -4,23 +4,22 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
-from torch.export import ExportedProgram, _trace
+from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from rushlight.errors import Error, ExportError
-from rushlight.exir import edge, graphs, places, tracing
+from rushlight.exir import edge, graphs, patches, places, tracing
 from rushlight.exir.covering.trace import Trace, translated
 from rushlight.exir.examples import AxisSizes, Example
 from rushlight.exir.modules.state_finder import StateFinder
+from rushlight.exir.patches.symbolic_builtins import Shadow
 from rushlight.exir.ranges.declaration import LARGEST
 from rushlight.exir.ranges.dims import Dims
 from rushlight.exir.ranges.formulas import InputSizes
 from rushlight.exir.ranges.recording import Guard, Recording
-from rushlight.exir.ranges.symbolic_builtins import Shadow, keeping_sizes_symbolic
 from rushlight.exir.size_graphs import dynamic_sizes
 
 
@@ -59,7 +58,7 @@ class Tracer:
 
     def _takes(self, sizes: AxisSizes) -> bool:
         """Eager code may pass over an input, such as a mask of ones, that its trace would use."""
-        with suppress(Error), tracing.expecting_failures():
+        with suppress(Error), patches.applied("refusal_log"):
             return not self.failure_at(sizes) and bool(Attempt(self, sizes).program)
         return False
 
@@ -165,9 +164,9 @@ class Attempt:
         if self._is_fixed or (dynamic_shapes := tracer.dims.for_tracing(self.sizes)) is None:
             return tracing.capture(tracer.module.module, args, kwargs)
         with (
-            self._with_declared_ranges(),
+            patches.applied("solving_guards", declared_ranges=self._with_declared_ranges),
             self._recording.listening(tracer.plain_bools),
-            keeping_sizes_symbolic(shadows),
+            patches.applied("size_methods", builtins=shadows),
         ):
             return tracing.capture(tracer.module.module, args, kwargs, dynamic_shapes)
 
@@ -183,28 +182,18 @@ class Attempt:
             message = re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(error))
             raise ExportError(message) from error.__cause__
 
-    @contextmanager
-    def _with_declared_ranges(self) -> Iterator[None]:
-        """Tell the trace what is declared, and leave out PyTorch's own verdict on its guards."""
-        make_fake_inputs, declaration = _trace.make_fake_inputs, self._tracer.declaration
-
-        def made(*args: Any, **kwargs: Any) -> Any:
-            result = make_fake_inputs(*args, **kwargs)
-            self._inputs, first = pytree.tree_leaves(result[1:3]), dict[Any, Any]()
-            for axis in self.sizes:
-                if hasattr(size := axis.size_in(self._inputs), "node"):
-                    ranges, limits = size.node.shape_env.var_to_range, declaration.range_of(axis)
-                    known = ranges[size.node._expr]
-                    least = max(limits.minimum, known.lower)
-                    # A range of one value would fix the size.
-                    greatest = max(limits.maximum, least + 1)
-                    upper = known.upper if limits.maximum == LARGEST else greatest
-                    ranges[size.node._expr] = ValueRanges(least, upper)
-                    torch._check(size == first.setdefault(declaration.extents[axis], size))
-            return result
-
-        with (
-            mock.patch.object(_trace, "make_fake_inputs", made),
-            mock.patch.object(_trace, "produce_guards_and_solve_constraints", lambda **_: None),
-        ):
-            yield
+    def _with_declared_ranges(self, make_fake_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Tell the trace what is declared."""
+        result, declaration = make_fake_inputs(*args, **kwargs), self._tracer.declaration
+        self._inputs, first = pytree.tree_leaves(result[1:3]), dict[Any, Any]()
+        for axis in self.sizes:
+            if hasattr(size := axis.size_in(self._inputs), "node"):
+                ranges, limits = size.node.shape_env.var_to_range, declaration.range_of(axis)
+                known = ranges[size.node._expr]
+                least = max(limits.minimum, known.lower)
+                # A range of one value would fix the size.
+                greatest = max(limits.maximum, least + 1)
+                upper = known.upper if limits.maximum == LARGEST else greatest
+                ranges[size.node._expr] = ValueRanges(least, upper)
+                torch._check(size == first.setdefault(declaration.extents[axis], size))
+        return result

@@ -13,7 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
-from rushlight.exir import agreement, graphs, places, tracing
+from rushlight.exir import agreement, graphs, patches, places
 from rushlight.exir.examples import AxisSizes, Example
 from rushlight.exir.interpreter import GraphRun
 from rushlight.exir.ranges.formulas import InputSizes
@@ -144,7 +144,7 @@ class Witnesses:
 
         if (key := (node.target, operands, *node.kwargs)) not in self._results:
             try:
-                with self._mode, torch.no_grad(), tracing.expecting_failures():
+                with self._mode, torch.no_grad(), patches.applied("refusal_log"):
                     args, values = blank(operands)
                     kwargs = dict(zip(node.kwargs, values, strict=True))
                     self._results[key] = concrete.outline(node.target(*args, **kwargs))  # type: ignore[operator]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from rushlight.exir import patches
 from rushlight.exir.examples import Example
 from rushlight.exir.modules.snapshot import Snapshot, left_as_it_was
-from rushlight.exir.redirection import replaced
 from rushlight.exir.unchecked_kernels import CheckingBounds
 
 type Run = Callable[[Example], list[Any]]
@@ -43,8 +43,7 @@ class EagerModule:
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(action="ignore"),
-            # PyTorch's fused transformer layers leave padded positions at zero, unlike its others.
-            replaced(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+            patches.applied("fused_attention"),
             CheckingBounds(),
         ):
             return self.module(*args, **kwargs)

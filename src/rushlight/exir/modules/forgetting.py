@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -19,7 +18,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import Error, ExportError
-from rushlight.exir import agreement, graphs
+from rushlight.exir import agreement, graphs, patches
 from rushlight.exir.equivalence import listing_as_traced
 from rushlight.exir.examples import Example
 from rushlight.exir.modules.eager import EagerModule
@@ -169,7 +168,6 @@ def _unknown_numbers(
 ) -> Iterator[None]:
     """Trace with symbols for the numbers, and give every question about them one answer."""
     symbols: set[Any] = set()
-    guard_bool = SymNode.guard_bool
 
     def replace(*_: Any) -> None:
         for attribute in [each for each in attributes_of(module) if each.path in counters]:
@@ -180,11 +178,11 @@ def _unknown_numbers(
                 symbols.update(leaves[n].node.expr.free_symbols)
             attribute.holder[attribute.key] = tree.unflatten(leaves)
 
-    def answered(node: SymNode, file: str, line: int) -> bool:
+    def answered(guard_bool: Callable[..., bool], node: SymNode, file: str, line: int) -> bool:
         return answer if node.expr.free_symbols & symbols else guard_bool(node, file, line)
 
     with (
         module.register_forward_pre_hook(replace, prepend=True),
-        mock.patch.object(SymNode, "guard_bool", answered),
+        patches.applied(counters=answered),
     ):
         yield

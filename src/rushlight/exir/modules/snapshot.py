@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from rushlight.exir import graphs
-from rushlight.exir.modules.generators import own_generators
+from rushlight.exir import graphs, patches
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _LONGEST = 1000
@@ -235,7 +234,7 @@ def left_as_it_was(
     """Undo what happens inside, to the module and to the generators of random numbers."""
     snapshot = Snapshot(module, copied)
     try:
-        with torch.random.fork_rng(devices=[]), own_generators(module):
+        with torch.random.fork_rng(devices=[]), patches.applied(generators=module):
             yield snapshot
     finally:
         snapshot.restore()

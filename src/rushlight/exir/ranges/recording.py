@@ -5,21 +5,19 @@ or more. So `if x.shape[0] > 1` leaves no mark on its trace.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
-from unittest import mock
 
 import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.fx.experimental import proxy_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from rushlight.exir import graphs, places
-from rushlight.exir.ranges.symbolic_builtins import Shadow, shadows_for
+from rushlight.exir import graphs, patches, places
+from rushlight.exir.patches.symbolic_builtins import Shadow, shadows_for
 from rushlight.exir.size_graphs import expression_of
 
 _COMPARISONS = {
@@ -55,79 +53,53 @@ class Recording:
         """For the code that turned a size into a plain number."""
         self._is_captured = False
 
-    @contextmanager
-    def decomposing(self) -> Iterator[None]:
+    def decomposing(self) -> AbstractContextManager[None]:
         """By now the model's Python has run, so every question is an operator's."""
         self._is_captured = True
-        with self.listening():
-            yield
+        return self.listening()
 
-    @contextmanager
-    def listening(self, plain_bools: bool = False) -> Iterator[None]:
-        evaluate, require = ShapeEnv.evaluate_expr, ShapeEnv.guard_or_defer_runtime_assert
+    def listening(self, plain_bools: bool = False) -> AbstractContextManager[None]:
+        return patches.applied(
+            guards=self._evaluated,
+            requirements=self._evaluated,
+            comparisons={name: partial(self._compared, name, plain_bools) for name in _COMPARISONS},
+            choices={name: partial(self._chosen, name) for name in _CHOICES},
+        )
 
-        def evaluated(shapes: ShapeEnv, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-            result = evaluate(shapes, orig_expr, *args, **kwargs)
-            if orig_expr.free_symbols and not shapes._suppress_guards_tls():
-                if isinstance(orig_expr, sympy.Expr):
-                    self._note_number(orig_expr, result)
-                else:
-                    self._note(orig_expr if result else sympy.Not(orig_expr))
-            return result
+    def _evaluated(self, evaluate: Any, shapes: Any, orig_expr: Any, *args: Any, **kw: Any) -> Any:
+        result = evaluate(shapes, orig_expr, *args, **kw)
+        if orig_expr.free_symbols and not shapes._suppress_guards_tls():
+            if isinstance(orig_expr, sympy.Expr):
+                self._note_number(orig_expr, result)
+            else:
+                self._note(orig_expr if result else sympy.Not(orig_expr))
+        return result
 
-        def required(shapes: ShapeEnv, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:
-            holds = require(shapes, orig_expr, *args, **kwargs)
-            if orig_expr.free_symbols and not shapes._suppress_guards_tls():
-                self._note(orig_expr if holds else sympy.Not(orig_expr))
-            return holds
-
-        with ExitStack() as stack:
-            enter = stack.enter_context
-            enter(mock.patch.object(ShapeEnv, "evaluate_expr", evaluated))
-            enter(mock.patch.object(ShapeEnv, "guard_or_defer_runtime_assert", required))
-            for name, relation in _COMPARISONS.items():
-                compare = self._watching(getattr(torch.SymInt, name), relation, plain_bools)
-                enter(mock.patch.object(torch.SymInt, name, compare))
-            for name in _CHOICES:
-                enter(mock.patch.object(torch.SymInt, name, self._watching_choice(name)))
-            yield
-
-    def _watching(
-        self, compare: Callable[..., Any], relation: Any, plain_bools: bool
-    ) -> Callable[..., Any]:
+    def _compared(self, name: str, plain_bools: bool, compare: Any, left: Any, right: Any) -> Any:
         """Sizes are positive to sympy, so `n > 0` is true before anything could guard on it."""
+        result = compare(left, right)
+        outcome = getattr(getattr(result, "node", None), "_expr", result)
+        is_settled = any(outcome is each for each in (True, False, sympy.true, sympy.false))
+        if is_settled and isinstance(right, int | float | torch.SymInt):
+            sides = expression_of(left), expression_of(right)
+            if sides[0] != sides[1] and any(side.free_symbols for side in sides):
+                condition = _COMPARISONS[name](*sides, evaluate=False)
+                self._note(condition if outcome else condition.negated)
+        is_decided = (
+            plain_bools and getattr(getattr(result, "node", None), "hint", None) is not None
+        )
+        return bool(result) if is_decided and _models_frames() else result
 
-        def compared(left: torch.SymInt, right: Any) -> Any:
-            result = compare(left, right)
-            outcome = getattr(getattr(result, "node", None), "_expr", result)
-            is_settled = any(outcome is each for each in (True, False, sympy.true, sympy.false))
-            if is_settled and isinstance(right, int | float | torch.SymInt):
-                sides = expression_of(left), expression_of(right)
-                if sides[0] != sides[1] and any(side.free_symbols for side in sides):
-                    condition = relation(*sides, evaluate=False)
-                    self._note(condition if outcome else condition.negated)
-            is_decided = (
-                plain_bools and getattr(getattr(result, "node", None), "hint", None) is not None
-            )
-            return bool(result) if is_decided and _models_frames() else result
-
-        return compared
-
-    def _watching_choice(self, name: str) -> Callable[..., Any]:
+    def _chosen(self, name: str, choose: Any, *operands: Any) -> Any:
         """Likewise, `max(n, 1)` is `n` to sympy, with no question asked."""
-        choose, function = getattr(torch.SymInt, name), _CHOICES[name]
-
-        def chosen(*operands: Any) -> Any:
-            result = choose(*operands)
-            if all(isinstance(each, int | torch.SymInt) for each in (*operands, result)):
-                given, taken = list(map(expression_of, operands)), expression_of(result)
-                rivals = given if len(given) == 2 else [given[0], -given[0]]
-                if taken in rivals and not self._is_captured and _models_frames():
-                    for rival in filter(lambda each: each != taken, rivals):
-                        self._note(function(taken, rival, evaluate=False))
-            return result
-
-        return chosen
+        result = choose(*operands)
+        if all(isinstance(each, int | torch.SymInt) for each in (*operands, result)):
+            given, taken = list(map(expression_of, operands)), expression_of(result)
+            rivals = given if len(given) == 2 else [given[0], -given[0]]
+            if taken in rivals and not self._is_captured and _models_frames():
+                for rival in filter(lambda each: each != taken, rivals):
+                    self._note(_CHOICES[name](taken, rival, evaluate=False))
+        return result
 
     def _note_number(self, formula: sympy.Expr, value: Any) -> None:
         self._note(sympy.Eq(formula, value, evaluate=False))

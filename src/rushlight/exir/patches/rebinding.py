@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
@@ -11,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils import _pytree as pytree
 
 from rushlight.errors import UnsupportedError
-from rushlight.exir.redirection import in_this_thread
+from rushlight.exir.patches.redirection import assigned, in_this_thread
 
 _DATA: Any = torch._C.TensorBase.data
 
@@ -58,7 +57,7 @@ def tracing_assignments(module: torch.nn.Module) -> Iterator[None]:
         # `get_proxy_mode` gives every thread the mode of the one that is tracing.
         in_this_thread(_DATA.__get__, read) as getter,
         in_this_thread(_DATA.__set__, assign) as setter,
-        mock.patch.object(torch.Tensor, "data", property(getter, setter), create=True),
+        assigned(torch.Tensor, data=property(getter, setter)),
         module.register_forward_hook(write_back),
     ):
         yield

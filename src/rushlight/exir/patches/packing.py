@@ -5,20 +5,16 @@ and so on. Its `batch_sizes` say how many sequences each step has.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rushlight.exir.redirection import redirected, replaced
-
 # The first of the batch sizes is data to PyTorch, but here it is a size of the padded input.
-_BATCHES = WeakTensorKeyDictionary()
+BATCHES = WeakTensorKeyDictionary()
 
 
 def _rows_or(data: Tensor, places: Tensor, value: float) -> Tensor:
@@ -56,7 +52,7 @@ def _size(count: Tensor, most: Any) -> Any:
     return size
 
 
-def _pack_padded_sequence(
+def pack_padded_sequence(
     input: Tensor, lengths: Any, batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
     x = input.transpose(0, 1) if batch_first else input
@@ -82,7 +78,7 @@ def _pack_padded_sequence(
     else:
         longest, rows = _size(lengths.max(), steps), _size(lengths.sum(), steps * batch)
     batch_sizes = (torch.arange(longest).unsqueeze(1) < lengths).sum(1)
-    _BATCHES[batch_sizes] = batch
+    BATCHES[batch_sizes] = batch
     return PackedSequence(Layout(batch_sizes, batch, rows).packed(x), batch_sizes, order)
 
 
@@ -92,12 +88,12 @@ def _as_vector(numbers: Sequence[Any]) -> Tensor:
 
 
 def _batch_of(sequence: PackedSequence) -> Any:
-    if sequence.batch_sizes not in _BATCHES:  # The model did not pack it.
-        _BATCHES[sequence.batch_sizes] = _size(sequence.batch_sizes[0], sequence.data.shape[0])
-    return _BATCHES[sequence.batch_sizes]
+    if sequence.batch_sizes not in BATCHES:  # The model did not pack it.
+        BATCHES[sequence.batch_sizes] = _size(sequence.batch_sizes[0], sequence.data.shape[0])
+    return BATCHES[sequence.batch_sizes]
 
 
-def _pad_packed_sequence(
+def pad_packed_sequence(
     sequence: PackedSequence,
     batch_first: bool = False,
     padding_value: float = 0.0,
@@ -118,7 +114,7 @@ def _pad_packed_sequence(
     return padded.index_select(0 if batch_first else 1, unsorted), lengths[unsorted]
 
 
-def _pad_sequence(
+def pad_sequence(
     sequences: Any,
     batch_first: bool = False,
     padding_value: float = 0.0,
@@ -136,9 +132,9 @@ def _pad_sequence(
     return torch.stack(list(map(lengthened, sequences)), 0 if batch_first else 1)
 
 
-def _pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
+def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
     lengths = [each.shape[0] for each in sequences]
-    return _pack_padded_sequence(_pad_sequence(sequences), lengths, False, enforce_sorted)
+    return pack_padded_sequence(pad_sequence(sequences), lengths, False, enforce_sorted)
 
 
 def _run_packed(layer: nn.RNNBase, sequence: PackedSequence, given: Any) -> Any:
@@ -166,21 +162,5 @@ def _run_packed(layer: nn.RNNBase, sequence: PackedSequence, given: Any) -> Any:
     return sequence._replace(data=output), layer.permute_hidden(state, unsorted)
 
 
-def _taking_packed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def either(layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
-        return (_run_packed if isinstance(input, PackedSequence) else forward)(layer, input, hx)
-
-    return either
-
-
-@contextmanager
-def traceable_packing() -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(redirected(rnn.pack_padded_sequence, _pack_padded_sequence))
-        stack.enter_context(redirected(rnn.pad_packed_sequence, _pad_packed_sequence))
-        stack.enter_context(redirected(rnn.pack_sequence, _pack_sequence))
-        stack.enter_context(redirected(rnn.pad_sequence, _pad_sequence))
-        for kind in (nn.RNN, nn.GRU, nn.LSTM):
-            stack.enter_context(replaced(kind, "forward", _taking_packed(kind.forward)))
-        stack.callback(_BATCHES.clear)
-        yield
+def forward(usual: Callable[..., Any], layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
+    return (_run_packed if isinstance(input, PackedSequence) else usual)(layer, input, hx)

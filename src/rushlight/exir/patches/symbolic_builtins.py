@@ -1,7 +1,6 @@
 """`int`, `float`, `len` and `math`, as they would be if Python let them return a symbolic size."""
 
 import builtins
-import itertools
 import linecache
 import math
 import re
@@ -10,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -40,7 +38,7 @@ def _converter(plain: type, convert: Callable[[Any], Any], symbolic: type) -> ty
     return StandIn(plain.__name__, (plain,), {"dtype": np.dtype(plain)})
 
 
-def _length(sized: Any) -> Any:
+def length(sized: Any) -> Any:
     return sized.shape[0] if torch.is_tensor(sized) and sized.dim() else len(sized)
 
 
@@ -64,10 +62,10 @@ _MATH = {name: _function(name) for name in _NAMES.split()}
 _BUILTINS = {
     "int": _converter(int, torch.sym_int, torch.SymInt),
     "float": _converter(float, torch.sym_float, torch.SymFloat),
-    "len": _length,
+    "len": length,
 }
 # NumPy's functions call the method of their name on an object that they do not know.
-_METHODS = {"__divmod__": lambda a, b: (a // b, a % b), **_MATH}
+METHODS = {"__divmod__": lambda a, b: (a // b, a % b), **_MATH}
 _BY_IDENTITY = {
     id(math): SimpleNamespace(**{**vars(math), **_MATH, "pow": builtins.pow}),
     **{id(getattr(math, name)): function for name, function in _MATH.items()},
@@ -98,7 +96,7 @@ def shadows_for(frame: FrameType) -> Iterator[Shadow]:
 
 
 @contextmanager
-def keeping_sizes_symbolic(shadows: Iterable[Shadow]) -> Iterator[None]:
+def shadowed(shadows: Iterable[Shadow]) -> Iterator[None]:
     with ExitStack() as stack:
         for each in shadows:
             if each.name in each.namespace:
@@ -106,6 +104,4 @@ def keeping_sizes_symbolic(shadows: Iterable[Shadow]) -> Iterator[None]:
             else:
                 stack.callback(each.namespace.pop, each.name)
             each.namespace[each.name] = each.stand_in
-        for kind, (name, method) in itertools.product(_SYMBOLIC, _METHODS.items()):
-            stack.enter_context(mock.patch.object(kind, name, method, create=True))
         yield

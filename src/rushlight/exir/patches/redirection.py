@@ -1,9 +1,9 @@
-"""Standing in for PyTorch's functions and operators while it traces."""
+"""The ways to stand in for one of PyTorch's functions or operators, each for a `with` block."""
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -14,6 +14,30 @@ from torch._decomp import decomposition_table
 from torch.fx._symbolic_trace import _Patcher
 
 type Function = Callable[..., Any]
+type Context = AbstractContextManager[Any]
+
+
+@contextmanager
+def together(contexts: Iterable[Context]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
+
+
+def assigned(owner: Any, **values: Any) -> Context:
+    """Set attributes for every thread, whether or not they exist."""
+    return mock.patch.multiple(owner, create=True, **values)
+
+
+def wrapped(owner: Any, **wrappers: Function) -> Context:
+    """For every thread. A wrapper takes the original function ahead of the call's arguments."""
+
+    def around(wrapper: Function, original: Function) -> Function:
+        return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
+
+    stand_ins = {name: around(each, getattr(owner, name)) for name, each in wrappers.items()}
+    return assigned(owner, **stand_ins)
 
 
 @contextmanager

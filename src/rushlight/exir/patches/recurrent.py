@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
 
-from rushlight.exir.packing import Layout
-from rushlight.exir.redirection import traced_as
+from rushlight.exir.patches.packing import Layout
+from rushlight.exir.patches.redirection import traced_as
 
 aten = torch.ops.aten
 

@@ -6,8 +6,6 @@ Putting the shared generators back afterwards would make other threads draw thei
 import random
 import sys
 import sysconfig
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from types import ModuleType
 
@@ -15,7 +13,7 @@ import numpy as np
 import torch
 from torch._dynamo.variables.user_defined import UserDefinedObjectVariable
 
-from rushlight.exir.redirection import replaced
+from rushlight.exir.patches.redirection import Context, replaced, together
 
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
@@ -23,8 +21,7 @@ _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 UserDefinedObjectVariable._supported_random_functions()
 
 
-@contextmanager
-def own_generators(module: torch.nn.Module) -> Iterator[None]:
+def own_generators(module: torch.nn.Module) -> Context:
     """In this thread, the functions of `random` and `np.random` use copies of their generators."""
     python, numpy = random.Random(), np.random.RandomState(deepcopy(np.random.get_bit_generator()))
     python.setstate(random.getstate())
@@ -37,12 +34,12 @@ def own_generators(module: torch.nn.Module) -> Iterator[None]:
     # A layer's source, or another of the user's, may have imported the functions by name.
     sources = {sys.modules.get(type(layer).__module__) for layer in module.modules()}
     sources |= set(filter(_is_users, list(sys.modules.values())))
-    with ExitStack() as stack:
-        for owner in filter(None, {random, np.random, *sources}):
-            for name, value in vars(owner).copy().items():
-                if id(value) in stand_ins:
-                    stack.enter_context(replaced(owner, name, stand_ins[id(value)]))
-        yield
+    return together(
+        replaced(owner, name, stand_ins[id(value)])
+        for owner in filter(None, {random, np.random, *sources})
+        for name, value in vars(owner).copy().items()
+        if id(value) in stand_ins
+    )
 
 
 def _is_users(source: object) -> bool:
