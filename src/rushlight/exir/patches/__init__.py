@@ -64,7 +64,6 @@ LAYERS_AND_SIZES: dict[str, Patch] = {
     ),
     "shortcuts": lambda: wrapped(SymNode, guard_bool=sizes.without_shortcuts),
     "scans": recurrent.traced_as_scans,
-    "pad_sequence": lambda: redirected(rnn.pad_sequence, packing.pad_sequence),
     "pack_padded": lambda: redirected(rnn.pack_padded_sequence, packing.pack_padded_sequence),
     "pad_packed": lambda: redirected(rnn.pad_packed_sequence, packing.pad_packed_sequence),
     "pack_sequence": lambda: redirected(rnn.pack_sequence, packing.pack_sequence),

@@ -4,22 +4,17 @@ A packed sequence holds the first step of every sequence, longest first, then ev
 and so on. Its `batch_sizes` say how many sequences each step has.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakTensorKeyDictionary
 
 # The first of the batch sizes is data to PyTorch, but here it is a size of the padded input.
 BATCHES = WeakTensorKeyDictionary()
-
-
-def _rows_or(data: Tensor, places: Tensor, value: float) -> Tensor:
-    """The rows at some places. The place after the last row has `value`."""
-    return torch.cat([data, data.new_full((1, *data.shape[1:]), value)])[places]
 
 
 class Layout:
@@ -32,8 +27,8 @@ class Layout:
         self._rows = rows
 
     def padded(self, data: Tensor, value: float = 0) -> Tensor:
-        """Shaped (steps, batch, ...)."""
-        return _rows_or(data, self._places, value)
+        """Shaped (steps, batch, ...). The place after the last row has `value`."""
+        return torch.cat([data, data.new_full((1, *data.shape[1:]), value)])[self._places]
 
     def packed(self, padded: Tensor) -> Tensor:
         def sources(coordinate: Tensor) -> Tensor:
@@ -114,27 +109,9 @@ def pad_packed_sequence(
     return padded.index_select(0 if batch_first else 1, unsorted), lengths[unsorted]
 
 
-def pad_sequence(
-    sequences: Any,
-    batch_first: bool = False,
-    padding_value: float = 0.0,
-    padding_side: str = "right",
-) -> Tensor:
-    torch._check(padding_side in ("left", "right"), lambda: "padding_side is left or right")
-    sequences = list(sequences)
-    longest = functools.reduce(torch.sym_max, (each.shape[0] for each in sequences))
-
-    def lengthened(x: Tensor) -> Tensor:
-        steps = torch.arange(longest) - (longest - x.shape[0] if padding_side == "left" else 0)
-        places = torch.where((steps >= 0) & (steps < x.shape[0]), steps, x.shape[0])
-        return _rows_or(x.to(sequences[0].dtype), places, padding_value)
-
-    return torch.stack(list(map(lengthened, sequences)), 0 if batch_first else 1)
-
-
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
     lengths = [each.shape[0] for each in sequences]
-    return pack_padded_sequence(pad_sequence(sequences), lengths, False, enforce_sorted)
+    return pack_padded_sequence(rnn.pad_sequence(list(sequences)), lengths, False, enforce_sorted)
 
 
 def _run_packed(layer: nn.RNNBase, sequence: PackedSequence, given: Any) -> Any:
