@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from exir.patch_cases import IN_TORCHVISION, assert_enough, assert_needed
 from exir.support import Lambda
 from oracle import TARGET_NAMES, check, exported
 from standalone.running import HOST, VALGRIND, check_files, link
@@ -181,3 +182,9 @@ def test_regions_from_several_scales():
     pool = ops.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=10, canonical_level=2)
     also = inputs(0), inputs(1), inputs(40)
     check(Lambda(function, pool=pool), *inputs(9), dynamic=((None, None, COUNT),), also=also)
+
+
+@pytest.mark.parametrize("name", IN_TORCHVISION)
+def test_a_case_goes_wrong_without_its_patch(name):
+    assert_enough(name)
+    assert_needed(name)
