@@ -29,9 +29,8 @@ from rushlight.exir.backend import (
     Partitioner,
     PartitionResult,
     executorch_call_delegate,
-    tag_constant_data,
 )
-from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.backend.lowering import tagged_as
 from rushlight.exir.conversions import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, copy_for_readers
 from rushlight.exir.delegates import FALLBACK
 from rushlight.exir.traits import FREE_IN_TFLITE
@@ -93,12 +92,8 @@ class NpuPartitioner(Partitioner):
                 break
             reasons |= rejected
         self._note_fallbacks(program, reasons)
-        for number, nodes in enumerate(groups):
-            for node in nodes:
-                node.meta[TAG] = f"npu{number}"
-        tag_constant_data(program)
-        tags = {f"npu{number}": self.delegation_spec for number in range(len(groups))}
-        return PartitionResult(program, tags)
+        tags = {node: f"npu{number}" for number, nodes in enumerate(groups) for node in nodes}
+        return tagged_as(program, tags, self.delegation_spec)
 
     def _objections(self, program: ExportedProgram) -> Reasons:
         calls = [node for node in program.graph.nodes if node.op == "call_function"]

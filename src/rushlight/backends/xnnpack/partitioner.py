@@ -16,8 +16,8 @@ from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.errors import InputError
 from rushlight.exir import graphs
-from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult, tag_constant_data
-from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult
+from rushlight.exir.backend.lowering import tagged_as
 from rushlight.exir.conversions import DEQUANTIZE, INT4, QUANTIZE, affine_operators, name_of
 from rushlight.exir.traits import RESHAPES
 from rushlight.formats.xnnpack import BACKEND_ID
@@ -97,12 +97,8 @@ class XnnpackPartitioner(Partitioner):
             _alone(order, supported, fixed) if self.per_op_mode else stages_of(order, supported)
         )
         groups |= {node: groups[fusion.main] for node, fusion in fusions.items()}
-        tags = {}
-        for node, number in _worth_a_call(groups, fixed).items():
-            node.meta[TAG] = f"xnnpack{number}"
-            tags[node.meta[TAG]] = DelegationSpec(BACKEND_ID, [])
-        tag_constant_data(exported_program)
-        return PartitionResult(exported_program, tags)
+        tags = {node: f"xnnpack{number}" for node, number in _worth_a_call(groups, fixed).items()}
+        return tagged_as(exported_program, tags, DelegationSpec(BACKEND_ID, []))
 
     def _wants(self, fusion: Fusion) -> bool:
         kinds = ConfigPrecisionType

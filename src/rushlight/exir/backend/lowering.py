@@ -83,11 +83,17 @@ def tag_supported_nodes(
     groups = CapabilityBasedPartitioner(
         program.graph_module, support, allows_single_node_partition=True
     ).propose_partitions()
-    for group in groups:
-        for node in group.nodes:
-            node.meta[TAG] = f"tag{group.id}"
+    tags = {node: f"tag{group.id}" for group in groups for node in group.nodes}
+    return tagged_as(program, tags, spec).partition_tags
+
+
+def tagged_as(
+    program: ExportedProgram, tags: dict[Node, str], spec: DelegationSpec
+) -> PartitionResult:
+    for node, tag in tags.items():
+        node.meta[TAG] = tag
     tag_constant_data(program)
-    return {f"tag{group.id}": spec for group in groups}
+    return PartitionResult(program, dict.fromkeys(tags.values(), spec))
 
 
 def tag_constant_data(edge_program: ExportedProgram) -> None:
