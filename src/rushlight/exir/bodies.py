@@ -23,8 +23,7 @@ def lift_tensor_attributes(program: ExportedProgram) -> None:
         for body in graphs.bodies_of(node)
     }
     for node, constant in zip(tensors, constants, strict=True):
-        node.replace_all_uses_with(_passed_to(node.graph, constant, callers))
-        node.graph.erase_node(node)
+        graphs.replace(node, _passed_to(node.graph, constant, callers))
         node.graph.owning_module._buffers.pop(node.target, None)  # type: ignore[union-attr, arg-type]
 
 

@@ -1,6 +1,7 @@
 """The delegates that a program calls: their modules, their data, and what NPU backends noted."""
 
 from collections.abc import Iterable, Iterator
+from textwrap import indent
 from typing import Any
 
 from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
@@ -15,6 +16,12 @@ PARTITION = "rushlight_partition"
 """The key of a `Partition` in a lowered module's `meta`."""
 FALLBACK = "rushlight_fallback"
 """The key of a `Fallback` in a node's `meta`."""
+
+
+def called_by(node: Node) -> Any:
+    """The `LoweredBackendModule` that a node calls, if it calls one."""
+    is_delegate = node.target is executorch_call_delegate
+    return graphs.attribute_of(node.all_input_nodes[0]) if is_delegate else None
 
 
 def get_lowered_submodules(graph_module: GraphModule) -> list[tuple[str, Any, Node]]:
@@ -47,3 +54,20 @@ def delegation_of(program: ExportedProgram) -> Delegation | None:
     partitions = [lowered.meta[PARTITION] for lowered in modules if lowered.meta.get(PARTITION)]
     fallbacks = [node.meta[FALLBACK] for node in program.graph.nodes if FALLBACK in node.meta]
     return Delegation(partitions, fallbacks) if partitions or fallbacks else None
+
+
+def format_delegated_graph(graph_module: GraphModule) -> str:
+    """A graph as text, with the graph of each delegate in its place."""
+    delegates = {call.args[0]: lowered for _, lowered, call in get_lowered_submodules(graph_module)}
+    text = ""
+    for node in graph_module.graph.nodes:
+        text += f"{node.format_node()}\n"
+        if lowered := delegates.get(node):
+            text += f"  backend_id: {lowered.backend_id}\n"
+            if original := lowered.original_module:
+                text += indent(f"lowered {format_delegated_graph(original.graph_module)}", "  ")
+    return f"graph():\n{indent(text, '  ')}"
+
+
+def print_delegated_graph(graph_module: GraphModule) -> None:
+    print(format_delegated_graph(graph_module))

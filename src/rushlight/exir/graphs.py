@@ -204,9 +204,12 @@ def all_nodes(graph: Graph) -> list[Node]:
     ]
 
 
+def modules_around(node: Node) -> list[str]:
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+
+
 def module_path(node: Node) -> str:
-    stack = node.meta.get("nn_module_stack")
-    path = next(reversed(stack.values()))[0] if stack else ""
+    path = next(reversed(modules_around(node)), "")
     return "" if path == _EMPTY_NN_MODULE_STACK_KEY else path  # torch's mark on nodes that it adds
 
 
@@ -251,8 +254,18 @@ def retarget(node: Node, target: OpOverload, /, *args: Any, **kwargs: Any) -> No
     with node.graph.inserting_before(node):
         replacement = node.graph.create_node("call_function", target, args, kwargs, target._opname)
     replacement.meta = node.meta
+    replace(node, replacement)
+
+
+def replace(node: Node, replacement: Any) -> None:
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    for node in nodes:
+        if not node.users:
+            node.graph.erase_node(node)
 
 
 def add_constants(program: ExportedProgram, tensors: list[torch.Tensor]) -> list[Node]:

@@ -29,7 +29,7 @@ class GraphRun(Interpreter):
             name: tensor.detach().clone() if node in written else tensor
             for node, (name, tensor) in graphs.stored_tensors(program).items()
         }
-        self._given = {spec.arg.name: n for n, spec in enumerate(_user_specs(program))}
+        self._given = {node.name: n for n, node in enumerate(graphs.user_inputs(program))}
 
     def __call__(self, example: Example) -> list[Any]:
         """The results, flat, and then the inputs as the call leaves them."""
@@ -56,11 +56,6 @@ def fails(program: ExportedProgram, calls: list[Example]) -> bool:
     except Exception:
         return True
     return False
-
-
-def _user_specs(program: ExportedProgram) -> list[Any]:
-    specs = graphs.inputs_of(program)
-    return [specs[node] for node in graphs.user_inputs(program)]
 
 
 class NoisyRun(GraphRun):

@@ -7,7 +7,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from rushlight.exir import graphs, tracing
-from rushlight.quantization.layers import WEIGHTED, modules_around, weight_of
+from rushlight.quantization.layers import WEIGHTED, weight_of
 
 _GRADIENT_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
 _AUTOCAST = torch.ops.higher_order.wrap_with_autocast
@@ -34,7 +34,7 @@ def _retraced(program: ExportedProgram) -> ExportedProgram:
         if weight.target is torch.ops.aten._to_copy.default:
             weight = weight.all_input_nodes[0]
         path = parameters.get(weight.name, "").rpartition(".")[0]
-        if path and path not in modules_around(layer):
+        if path and path not in graphs.modules_around(layer):
             layer.meta["nn_module_stack"] = layer.meta.get("nn_module_stack", {}) | {
                 path: (path, "")
             }
@@ -63,8 +63,7 @@ def _inline(block: Node) -> None:
         copies[inner].target = name = f"{fetch.target}_{inner.target}"
         setattr(graph.owning_module, name, graphs.attribute_of(inner))
     for item in list(block.users):
-        item.replace_all_uses_with(results[item.args[1]])
-        graph.erase_node(item)
+        graphs.replace(item, results[item.args[1]])
     graph.erase_node(block)
     graph.erase_node(fetch)
     delattr(graph.owning_module, str(fetch.target))

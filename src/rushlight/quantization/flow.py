@@ -19,7 +19,7 @@ from rushlight.exir.borrowing import remember_weights
 from rushlight.exir.ranges.coverage import first_traces, traces_of
 from rushlight.quantization import blocks, folding, mutations, observers, ranges, unlifting
 from rushlight.quantization.calibration import calibrate
-from rushlight.quantization.layers import is_within, modules_around
+from rushlight.quantization.layers import is_within
 from rushlight.quantization.quantizers import (
     DynamicInt8Quantizer,
     Int4Quantizer,
@@ -110,7 +110,7 @@ def _quantizer(scheme: Any, kept: list[str], for_delegate: bool) -> Quantizer:
 
 def _require_modules(methods: Methods, names: list[str]) -> None:
     nodes = [node for program in methods.values() for node in graphs.all_nodes(program.graph)]
-    paths = {tuple(path.split(".")) for node in nodes for path in modules_around(node)}
+    paths = {tuple(path.split(".")) for node in nodes for path in graphs.modules_around(node)}
     known = {".".join(path[: end + 1]) for path in paths for end in range(len(path))} - {""}
     for name in names:
         if name not in known:
@@ -145,8 +145,7 @@ def _bypass_observers(module: GraphModule, kept: list[str]) -> None:
             for source in node.all_input_nodes:
                 if observers.observer_at(module, source):
                     node.replace_input_with(source, source.all_input_nodes[0])
-                    if not source.users:
-                        module.graph.erase_node(source)
+                    graphs.erase_unused([source])
     module.recompile()
 
 

@@ -4,7 +4,6 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
@@ -45,9 +44,7 @@ def fold(module: GraphModule, norms: list[Node]) -> None:
 def _is_constant(node: Node, constant: set[Node]) -> bool:
     if node.op == "get_attr":
         return torch.is_tensor(graphs.attribute_of(node))
-    random = isinstance(node.target, OpOverload) and (
-        torch.Tag.nondeterministic_seeded in node.target.tags
-    )
+    random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     sources = node.all_input_nodes
     foldable = node.op == "call_function" and not random and not is_conversion(node)
     return foldable and bool(sources) and constant.issuperset(sources)
@@ -108,13 +105,11 @@ def _fold_batch_norm(module: GraphModule, norm: Node) -> None:
     arguments["weight"] = _stored(module, layer, scaled)
     arguments["bias"] = _stored(module, layer, bias.to(weight.dtype), "bias")
     layer.args, layer.kwargs = tuple(arguments.values()), {}
-    norm.replace_all_uses_with(layer)
-    module.graph.erase_node(norm)
+    graphs.replace(norm, layer)
 
 
 def _respell_batch_norm(norm: Node) -> None:
     """Hide it from torchao, which would fold it even where that changes the answer."""
     *arguments, _ = graphs.arguments_of(norm).values()
     results = graphs.insert_call(norm, aten.native_batch_norm.default, *arguments)
-    norm.replace_all_uses_with(graphs.insert_call(norm, operator.getitem, results, 0))
-    norm.graph.erase_node(norm)
+    graphs.replace(norm, graphs.insert_call(norm, operator.getitem, results, 0))

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch.fx import Node
 
+from rushlight.exir.graphs import modules_around
 from rushlight.exir.traits import CLAMPS, overloads
 
 aten = torch.ops.aten
@@ -37,10 +38,6 @@ def weight_of(layer: Node) -> Node:
 def operands_of(node: Node) -> list[Node]:
     """The tensors that a node reads, without its sizes."""
     return [each for each in node.all_input_nodes if torch.is_tensor(each.meta.get("val"))]
-
-
-def modules_around(node: Node) -> list[str]:
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
 
 
 def is_within(node: Node, modules: Collection[str]) -> bool:

@@ -15,8 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
-from rushlight.exir.pooling import may_pool_only_padding
-from rushlight.exir.traits import CLAMPS, MAX_POOLS, MOVING, PARTS
+from rushlight.exir.traits import CLAMPS, MAX_POOLS, MOVING, PARTS, may_pool_only_padding
 from rushlight.quantization.histogram import Histogram
 from rushlight.quantization.layers import SUMS
 from rushlight.quantization.observers import RangeObserver, observer_at
@@ -44,9 +43,7 @@ def settle(module: GraphModule, for_delegate: bool) -> dict[Node, str]:
     ranges.drop_probes()
     ranges.share()
     ranges.drop_empty_ranges(only_inputs=for_delegate)
-    for node in _observed(module):
-        if not node.users:
-            module.graph.erase_node(node)
+    graphs.erase_unused(_observed(module))
     module.recompile()
     return ranges.reasons
 
@@ -127,8 +124,7 @@ class _Ranges:
 
     def drop_probes(self) -> None:
         for probe in [node for node in self._observers if _IS_PROBE in node.meta]:
-            probe.replace_all_uses_with(probe.all_input_nodes[0])
-            self._module.graph.erase_node(probe)
+            graphs.replace(probe, probe.all_input_nodes[0])
             del self._observers[probe]
 
     def share(self) -> None:

@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from rushlight.exir import agreement, graphs
+from rushlight.exir.delegates import called_by
 from rushlight.exir.edge import to_edge_program
 from rushlight.exir.examples import Example
 from rushlight.exir.interpreter import GraphRun
@@ -124,18 +125,14 @@ def _modules_left(node: Node) -> list[str]:
 def _source(node: Node) -> Node:
     """For a delegate's result, the node that computed it before lowering."""
     if node.target is operator.getitem:
-        call, position = node.args
-        for each in call.all_input_nodes[:1]:  # type: ignore[union-attr]
-            original = each.op == "get_attr" and getattr(
-                graphs.attribute_of(each), "original_module", None
-            )
-            if original:
-                return graphs.results(original.graph)[position]  # type: ignore[index]
+        call, position = node.all_input_nodes[0], node.args[1]
+        if original := getattr(called_by(call), "original_module", None):
+            return graphs.results(original.graph)[position]  # type: ignore[index]
     return node
 
 
 def _modules(node: Node) -> list[str]:
-    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
+    return list(filter(None, graphs.modules_around(node)))
 
 
 def _add_results(program: ExportedProgram, nodes: list[Node]) -> None:

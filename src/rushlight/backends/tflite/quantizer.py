@@ -53,8 +53,7 @@ class NpuQuantizer(Int8Quantizer):
         """TFLite has no SiLU, and the sigmoid in it needs a range of its own."""
         for node in model.graph.find_nodes(op="call_function", target=aten.silu.default):
             gate = graphs.insert_call(node, aten.sigmoid.default, *node.args)
-            node.replace_all_uses_with(graphs.insert_call(node, aten.mul.Tensor, *node.args, gate))
-            model.graph.erase_node(node)
+            graphs.replace(node, graphs.insert_call(node, aten.mul.Tensor, *node.args, gate))
         model.recompile()
         return model
 

@@ -45,12 +45,8 @@ def prepared(program: ExportedProgram) -> ExportedProgram:
             _look_up_packed_rows(program, node)
         chain = dynamic_chain(node) or [node]
         copy_for_readers(chain, list(node.users))
-        for each in reversed(chain):
-            if not each.users:
-                program.graph.erase_node(each)
-    for node in weights:
-        if not node.users:
-            program.graph.erase_node(node)
+        graphs.erase_unused(reversed(chain))
+    graphs.erase_unused(weights)
     return graphs.with_graph_module(program, program.graph_module)
 
 
@@ -66,7 +62,4 @@ def _look_up_packed_rows(program: ExportedProgram, table: Node) -> None:
         if graphs.value_of(ids).dtype != torch.int64:
             ids = graphs.insert_call(lookup, aten._to_copy.default, ids, dtype=torch.int64)
         operator = torch.ops.rushlight.embedding_4bit.default
-        lookup.replace_all_uses_with(
-            graphs.insert_call(lookup, operator, *weights, None, -8, 7, ids)
-        )
-        program.graph.erase_node(lookup)
+        graphs.replace(lookup, graphs.insert_call(lookup, operator, *weights, None, -8, 7, ids))

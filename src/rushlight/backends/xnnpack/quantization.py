@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from rushlight.exir import borrowing
 from rushlight.formats.xnnpack import graph
 from rushlight.formats.xnnpack.graph import Datatype, PerTensor, PerTokenDynamic
 
@@ -36,9 +37,7 @@ def bytes_of(data: torch.Tensor, quantization: Quantization | None = None) -> by
     if isinstance(quantization, Channels) and quantization.four_bits:
         halves = (data + 8).to(torch.uint8)
         data = halves[:, ::2] | halves[:, 1::2] << 4
-    return (
-        (data.view(torch.int16) if data.dtype == torch.bfloat16 else data).cpu().numpy().tobytes()
-    )
+    return bytes(borrowing.bytes_of(data))
 
 
 def described(

@@ -11,9 +11,12 @@ from rushlight.exir.backend.details import (
 )
 from rushlight.exir.backend.lowered import LoweredBackendModule
 from rushlight.exir.backend.lowering import tag_constant_data, tag_supported_nodes, to_backend
-from rushlight.exir.backend.printing import format_delegated_graph, print_delegated_graph
 from rushlight.exir.backend.submodules import create_submodule_from_nodes
-from rushlight.exir.delegates import get_lowered_submodules
+from rushlight.exir.delegates import (
+    format_delegated_graph,
+    get_lowered_submodules,
+    print_delegated_graph,
+)
 from rushlight.formats.schema import CompileSpec
 
 __all__ = [

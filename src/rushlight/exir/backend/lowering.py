@@ -180,9 +180,7 @@ def _cut(program: ExportedProgram, tags: dict[str, DelegationSpec]) -> list[_Par
         submodule, call = extract(program.graph_module, list(dict.fromkeys(nodes)), f"fused_{tag}")
         partitions.append(_Partition(_as_program(program, submodule, call, owned), tags[tag], call))
     restore_order(program.graph)
-    for node in owned:
-        if not node.users:
-            program.graph.erase_node(node)
+    graphs.erase_unused(owned)
     return partitions
 
 
@@ -236,8 +234,7 @@ def _call_delegates(program: ExportedProgram, partitions: list[_Partition]) -> E
                 executorch_call_delegate, (graph.get_attr(name), *call.args)
             )
         delegate.meta = call.meta | {"val": tuple(call.meta["val"])}
-        call.replace_all_uses_with(delegate)
-        graph.erase_node(call)
+        graphs.replace(call, delegate)
     lowered = graphs.with_graph_module(program, graphs.copy_graph_module(module))
     targets = {spec.target for spec in lowered.graph_signature.input_specs}
     for name in {spec.target for spec in program.graph_signature.input_specs} - targets:

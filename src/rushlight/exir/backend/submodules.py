@@ -83,8 +83,7 @@ def _redirect_list(node: Node, users: list[Node], items: list[Node]) -> None:
     for user in users:
         if user.target is operator.getitem:
             index: Any = user.args[1]
-            user.replace_all_uses_with(items[index])
-            user.graph.erase_node(user)
+            graphs.replace(user, items[index])
         else:
             user.args, user.kwargs = map_arg(
                 (user.args, user.kwargs), lambda source: items if source is node else source

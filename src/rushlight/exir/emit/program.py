@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch._higher_order_ops.executorch_call_delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -11,6 +10,7 @@ from torch.utils import _pytree as pytree
 from rushlight.errors import ExportError, UnsupportedError
 from rushlight.exir import edge, graphs
 from rushlight.exir.config import ExecutorchBackendConfig
+from rushlight.exir.delegates import called_by
 from rushlight.exir.emit.method import MethodEmitter
 from rushlight.exir.emit.output import EmitterOutput
 from rushlight.exir.emit.plan import PlanBuilder
@@ -136,20 +136,15 @@ def _training_methods(methods: dict[str, ExportedProgram]) -> dict[str, Any]:
     return constants
 
 
-def _lowered_module(node: Node) -> Any:
-    is_delegate = node.target is executorch_call_delegate
-    return graphs.attribute_of(node.all_input_nodes[0]) if is_delegate else None
-
-
 def _debug_handles(node: Node) -> int | list[int] | None:
-    original = getattr(_lowered_module(node), "original_module", None)
+    original = getattr(called_by(node), "original_module", None)
     if original is None:
         return node.meta.get("debug_handle")
     return [n.meta["debug_handle"] for n in original.graph.nodes if "debug_handle" in n.meta]
 
 
 def _delegate_description(node: Node) -> dict[str, Any] | None:
-    if (lowered := _lowered_module(node)) is None:
+    if (lowered := called_by(node)) is None:
         return None
     return {"name": lowered.backend_id, "delegate_map": lowered.meta.get("debug_handle_map") or {}}
 

@@ -20,7 +20,7 @@ from rushlight.backends.xnnpack.rules.pointwise import add, multiply, softmax, s
 from rushlight.backends.xnnpack.rules.table import aten, rule
 from rushlight.backends.xnnpack.rules.views import pad
 from rushlight.backends.xnnpack.rules.weights import quantized_layer
-from rushlight.exir.pooling import may_pool_only_padding
+from rushlight.exir.traits import may_pool_only_padding
 from rushlight.formats.xnnpack import nodes
 
 
