@@ -19,7 +19,6 @@ from torch._library.fake_impl import FakeImplCtx
 from torch.export import _trace, _unlift, exported_program
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.nn import functional
 from torch.nn.modules import transformer
 from torch.nn.utils import rnn
 
@@ -44,6 +43,7 @@ from rushlight.turns import TURN
 type Patch = Callable[..., Context]
 
 aten = torch.ops.aten
+functional: Any = nn.functional
 
 
 def _vision(path: str, patch: Patch) -> Patch:
