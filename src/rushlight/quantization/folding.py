@@ -4,15 +4,15 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from rushlight.exir import graphs
+from rushlight.exir.conversions import is_conversion
 from rushlight.quantization.layers import CONVOLUTIONS, LINEAR, TRANSPOSED, WEIGHTED, weight_of
-from rushlight.quantization.unlifting import add_tensor, is_conversion, tensor_of
+from rushlight.quantization.unlifting import add_tensor, tensor_of
 
 aten = torch.ops.aten
-_PRODUCTS: dict[Any, tuple[int, int]] = {
+_MATMULS: dict[Any, tuple[int, int]] = {
     aten.matmul.default: (0, 1),
     aten.mm.default: (0, 1),
     aten.addmm.default: (1, 2),
@@ -28,7 +28,7 @@ def fold(module: GraphModule, norms: list[Node]) -> None:
     for node in list(module.graph.nodes):
         if _is_constant(node, constant):
             constant.add(node)
-        if node.target in _PRODUCTS and node not in constant:
+        if node.target in _MATMULS and node not in constant:
             _as_linear(module, node, constant)
         weight = weight_of(node) if node.target in WEIGHTED else None
         if weight in constant and weight.op != "get_attr":
@@ -44,9 +44,7 @@ def fold(module: GraphModule, norms: list[Node]) -> None:
 def _is_constant(node: Node, constant: set[Node]) -> bool:
     if node.op == "get_attr":
         return torch.is_tensor(graphs.attribute_of(node))
-    random = isinstance(node.target, OpOverload) and (
-        torch.Tag.nondeterministic_seeded in node.target.tags
-    )
+    random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     sources = node.all_input_nodes
     foldable = node.op == "call_function" and not random and not is_conversion(node)
     return foldable and bool(sources) and constant.issuperset(sources)
@@ -74,7 +72,7 @@ def _stored(module: GraphModule, layer: Node, tensor: torch.Tensor, role: str = 
 
 def _as_linear(module: GraphModule, node: Node, constant: set[Node]) -> None:
     """`x @ weight + bias`, as GPT-2 and many hand-written models spell a linear layer."""
-    x, weight = (node.args[position] for position in _PRODUCTS[node.target])
+    x, weight = (node.args[position] for position in _MATMULS[node.target])
     bias = node.args[0] if node.target is aten.addmm.default else None
     if weight not in constant or graphs.value_of(weight).dim() != 2 or node.kwargs:
         return
@@ -107,13 +105,11 @@ def _fold_batch_norm(module: GraphModule, norm: Node) -> None:
     arguments["weight"] = _stored(module, layer, scaled)
     arguments["bias"] = _stored(module, layer, bias.to(weight.dtype), "bias")
     layer.args, layer.kwargs = tuple(arguments.values()), {}
-    norm.replace_all_uses_with(layer)
-    module.graph.erase_node(norm)
+    graphs.replace(norm, layer)
 
 
 def _respell_batch_norm(norm: Node) -> None:
     """Hide it from torchao, which would fold it even where that changes the answer."""
     *arguments, _ = graphs.arguments_of(norm).values()
     results = graphs.insert_call(norm, aten.native_batch_norm.default, *arguments)
-    norm.replace_all_uses_with(graphs.insert_call(norm, operator.getitem, results, 0))
-    norm.graph.erase_node(norm)
+    graphs.replace(norm, graphs.insert_call(norm, operator.getitem, results, 0))

@@ -12,13 +12,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import (
-    DEQUANTIZE,
-    DEQUANTIZE_CHANNELS,
-    QUANTIZE,
-    fixed_nodes,
-    stages_of,
-)
+from rushlight.backends.partitioning import fixed_nodes, stages_of
 from rushlight.backends.tflite import counting
 from rushlight.backends.tflite.converter import (
     EdgeProgramToIRConverter,
@@ -35,13 +29,16 @@ from rushlight.exir.backend import (
     Partitioner,
     PartitionResult,
     executorch_call_delegate,
-    tag_constant_data,
 )
-from rushlight.exir.backend.lowering import TAG
-from rushlight.exir.backend.report import FALLBACK
+from rushlight.exir.backend.lowering import tagged_as
+from rushlight.exir.conversions import DEQUANTIZE, DEQUANTIZE_CHANNELS, QUANTIZE, copy_for_readers
+from rushlight.exir.delegates import FALLBACK
+from rushlight.exir.traits import FREE_IN_TFLITE
 from rushlight.formats.delegation import Fallback
 
 Reasons = dict[Node, str]
+
+_WORKING = RULES.keys() - FREE_IN_TFLITE
 
 
 class NpuPartitioner(Partitioner):
@@ -67,9 +64,7 @@ class NpuPartitioner(Partitioner):
         program = graphs.copy_program(exported_program)
         for node in list(program.graph.nodes):
             if node.target in (DEQUANTIZE, DEQUANTIZE_CHANNELS):
-                for user in list(node.users)[1:]:
-                    with program.graph.inserting_before(user):
-                        user.replace_input_with(node, program.graph.node_copy(node))
+                copy_for_readers([node], list(node.users)[1:])
         graphs.finish_editing(program)
         return program
 
@@ -97,12 +92,8 @@ class NpuPartitioner(Partitioner):
                 break
             reasons |= rejected
         self._note_fallbacks(program, reasons)
-        for number, nodes in enumerate(groups):
-            for node in nodes:
-                node.meta[TAG] = f"npu{number}"
-        tag_constant_data(program)
-        tags = {f"npu{number}": self.delegation_spec for number in range(len(groups))}
-        return PartitionResult(program, tags)
+        tags = {node: f"npu{number}" for number, nodes in enumerate(groups) for node in nodes}
+        return tagged_as(program, tags, self.delegation_spec)
 
     def _objections(self, program: ExportedProgram) -> Reasons:
         calls = [node for node in program.graph.nodes if node.op == "call_function"]
@@ -148,7 +139,7 @@ def _groups(program: ExportedProgram, reasons: Reasons) -> list[list[Node]]:
     for node, stage in stages.items():
         groups.setdefault(stage, []).append(node)
     for stage, nodes in list(groups.items()):
-        if not any(n.target in RULES and not RULES[n.target].free for n in set(nodes) - fixed):
+        if not any(n.target in _WORKING for n in set(nodes) - fixed):
             reasons.update(dict.fromkeys(groups.pop(stage), "it has no neighbour on the NPU"))
     return list(groups.values())
 

@@ -9,16 +9,17 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from rushlight.backends.partitioning import DEQUANTIZE, QUANTIZE, Constants, fixed_nodes, stages_of
+from rushlight.backends.partitioning import Constants, fixed_nodes, stages_of
 from rushlight.backends.xnnpack.backend import fusions_of, objection
-from rushlight.backends.xnnpack.conversions import INT4, affine_operators, name_of
 from rushlight.backends.xnnpack.fusions import Fusion
 from rushlight.backends.xnnpack.preparation import prepared
 from rushlight.backends.xnnpack.rules import RULES
 from rushlight.errors import InputError
 from rushlight.exir import graphs
-from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult, tag_constant_data
-from rushlight.exir.backend.lowering import TAG
+from rushlight.exir.backend import DelegationSpec, Partitioner, PartitionResult
+from rushlight.exir.backend.lowering import tagged_as
+from rushlight.exir.conversions import DEQUANTIZE, INT4, QUANTIZE, affine_operators, name_of
+from rushlight.exir.traits import RESHAPES
 from rushlight.formats.xnnpack import BACKEND_ID
 
 _log = logging.getLogger(__name__)
@@ -96,12 +97,8 @@ class XnnpackPartitioner(Partitioner):
             _alone(order, supported, fixed) if self.per_op_mode else stages_of(order, supported)
         )
         groups |= {node: groups[fusion.main] for node, fusion in fusions.items()}
-        tags = {}
-        for node, number in _worth_a_call(groups, fixed).items():
-            node.meta[TAG] = f"xnnpack{number}"
-            tags[node.meta[TAG]] = DelegationSpec(BACKEND_ID, [])
-        tag_constant_data(exported_program)
-        return PartitionResult(exported_program, tags)
+        tags = {node: f"xnnpack{number}" for node, number in _worth_a_call(groups, fixed).items()}
+        return tagged_as(exported_program, tags, DelegationSpec(BACKEND_ID, []))
 
     def _wants(self, fusion: Fusion) -> bool:
         kinds = ConfigPrecisionType
@@ -136,8 +133,7 @@ def _worth_a_call(groups: dict[Node, int], fixed: set[Node]) -> dict[Node, int]:
 
     def drop_free(nodes: list[Node], neighbours: Callable[[Node], Collection[Node]]) -> None:
         for node in nodes:
-            free = node.target in RULES and RULES[node.target].free
-            if free and all(kept.get(other) != kept[node] for other in neighbours(node)):
+            if node.target in RESHAPES and all(kept.get(n) != kept[node] for n in neighbours(node)):
                 del kept[node]
 
     drop_free([node for node in kept if node not in fixed], lambda node: node.all_input_nodes)

@@ -33,9 +33,9 @@ from rushlight.exir.backend.details import (
     find_backend,
 )
 from rushlight.exir.backend.lowered import LoweredBackendModule
-from rushlight.exir.backend.report import PARTITION
 from rushlight.exir.backend.submodules import extract, restore_order
 from rushlight.exir.borrowing import require_same_weights
+from rushlight.exir.delegates import PARTITION
 from rushlight.formats.checks import require_type
 from rushlight.formats.schema import CompileSpec
 from rushlight.turns import in_turn
@@ -83,11 +83,17 @@ def tag_supported_nodes(
     groups = CapabilityBasedPartitioner(
         program.graph_module, support, allows_single_node_partition=True
     ).propose_partitions()
-    for group in groups:
-        for node in group.nodes:
-            node.meta[TAG] = f"tag{group.id}"
+    tags = {node: f"tag{group.id}" for group in groups for node in group.nodes}
+    return tagged_as(program, tags, spec).partition_tags
+
+
+def tagged_as(
+    program: ExportedProgram, tags: dict[Node, str], spec: DelegationSpec
+) -> PartitionResult:
+    for node, tag in tags.items():
+        node.meta[TAG] = tag
     tag_constant_data(program)
-    return {f"tag{group.id}": spec for group in groups}
+    return PartitionResult(program, dict.fromkeys(tags.values(), spec))
 
 
 def tag_constant_data(edge_program: ExportedProgram) -> None:
@@ -174,9 +180,7 @@ def _cut(program: ExportedProgram, tags: dict[str, DelegationSpec]) -> list[_Par
         submodule, call = extract(program.graph_module, list(dict.fromkeys(nodes)), f"fused_{tag}")
         partitions.append(_Partition(_as_program(program, submodule, call, owned), tags[tag], call))
     restore_order(program.graph)
-    for node in owned:
-        if not node.users:
-            program.graph.erase_node(node)
+    graphs.erase_unused(owned)
     return partitions
 
 
@@ -230,8 +234,7 @@ def _call_delegates(program: ExportedProgram, partitions: list[_Partition]) -> E
                 executorch_call_delegate, (graph.get_attr(name), *call.args)
             )
         delegate.meta = call.meta | {"val": tuple(call.meta["val"])}
-        call.replace_all_uses_with(delegate)
-        graph.erase_node(call)
+        graphs.replace(call, delegate)
     lowered = graphs.with_graph_module(program, graphs.copy_graph_module(module))
     targets = {spec.target for spec in lowered.graph_signature.input_specs}
     for name in {spec.target for spec in program.graph_signature.input_specs} - targets:
