@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exir.support import Lambda, assert_same
+from oracle import exported
 from torch import nn
 from torch.export import Dim
 
@@ -126,6 +127,13 @@ def test_a_change_to_an_input_is_compared():
 
     with pytest.raises(ExportError, match="the input args_0, after the call"):
         rushlight.export(Lambda(function), (X,))
+
+
+def test_a_failed_trace_leaves_no_mark_on_its_example():
+    x, dynamic = torch.randn(4, 3), [{0: torch.export.Dim("rows", max=9)}]
+    with pytest.raises(rushlight.ExportError, match="depends on the values"):
+        exported(lambda x: x + 1 if x.sum() > 0 else x, x, dynamic=dynamic)
+    assert vars(x) == {}
 
 
 def test_the_module_its_inputs_and_the_generators_are_left_as_they_were():

@@ -59,6 +59,7 @@ def capture(
     with (
         failures_as_export_errors(f"torch.export could not capture {type(module).__name__}"),
         left_as_it_was(module),
+        _unmarked_afterwards((args, kwargs)),
         patches.applied("other_threads", "printed_graph", "advice", data_assignments=module),
         _corrected(),
         assertions.recording_messages() as messages,
@@ -66,6 +67,19 @@ def capture(
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program.graph_module.meta[assertions.MESSAGES] = messages
     return program
+
+
+@contextmanager
+def _unmarked_afterwards(inputs: Any) -> Iterator[None]:
+    """PyTorch marks an example's dynamic axes on the tensor, and a failed trace leaves them."""
+    tensors = [each for each in pytree.tree_leaves(inputs) if isinstance(each, torch.Tensor)]
+    before = [set(vars(tensor)) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for tensor, names in zip(tensors, before, strict=True):
+            for name in vars(tensor).keys() - names:
+                delattr(tensor, name)
 
 
 def example_inputs(
