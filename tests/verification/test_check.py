@@ -131,7 +131,7 @@ def test_a_change_to_an_input_is_compared():
 
 def test_a_failed_trace_leaves_no_mark_on_its_example():
     x, dynamic = torch.randn(4, 3), [{0: torch.export.Dim("rows", max=9)}]
-    with pytest.raises(rushlight.ExportError, match="depends on the values"):
+    with pytest.raises(ExportError, match="depends on the values"):
         exported(lambda x: x + 1 if x.sum() > 0 else x, x, dynamic=dynamic)
     assert vars(x) == {}
 
