@@ -3,6 +3,8 @@
 import io
 import re
 import sys
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +17,14 @@ from rushlight.system import write_utf8
 _PATH = click.Path(path_type=Path, readable=False)
 
 
+class _Deferred(click.Command):
+    """The command `run` is done by the function `run` in `cli/run.py`, and so on."""
+
+    def invoke(self, ctx: click.Context) -> None:
+        module = import_module(f"rushlight.cli.{self.name}")
+        ctx.invoke(getattr(module, str(self.name)), **ctx.params)
+
+
 class _BackendName(click.ParamType):
     name = "backend"
 
@@ -24,11 +34,12 @@ class _BackendName(click.ParamType):
         return click.Choice(NAMES).convert(value, param, ctx)
 
 
+_count_option = partial(click.option, type=click.IntRange(min=1), metavar="N")
+_off_switch = partial(click.option, flag_value=False, default=True)
+
 _model = click.argument("model", type=_PATH)
 _method = click.option("--method", metavar="NAME", help="The method to call.  [default: forward]")
-_threads = click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="[default: one for each core]"
-)
+_threads = _count_option("--threads", help="[default: one for each core]")
 _data = click.option(
     "--data", type=_PATH, multiple=True, help="A .ptd file of weights.  [default: the model's own]"
 )
@@ -58,13 +69,11 @@ def commands() -> None:
     """
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @click.argument("source")
 @click.option("-o", "--output", type=_PATH, required=True, help="The .pte or .tflite to write.")
-@click.option(
+@_count_option(
     "--context",
-    type=click.IntRange(min=1),
-    metavar="N",
     help="The most tokens that a language model holds.  [default: 4096, or its own limit]",
 )
 @click.option(
@@ -83,34 +92,18 @@ def commands() -> None:
     help="Write delegates, for a device that runs ExecuTorch itself: xnnpack, neutron, or "
     "ethos-u55-128 and its kin.",
 )
-@click.option(
-    "--no-fallback",
-    "allow_fallback",
-    flag_value=False,
-    default=True,
-    help="Fail if an NPU leaves any operator on the CPU.",
+@_off_switch(
+    "--no-fallback", "allow_fallback", help="Fail if an NPU leaves any operator on the CPU."
 )
-@click.option(
-    "--no-host-graph",
-    "host_graph",
-    flag_value=False,
-    default=True,
-    help="Leave out what lets an NPU's file run here.",
-)
+@_off_switch("--no-host-graph", "host_graph", help="Leave out what lets an NPU's file run here.")
 @click.option("--external-weights", is_flag=True, help="Put the weights in a .ptd file beside it.")
-@click.option(
-    "--no-verify",
-    "verify",
-    flag_value=False,
-    default=True,
-    help="Do not run the file against PyTorch.",
-)
+@_off_switch("--no-verify", "verify", help="Do not run the file against PyTorch.")
 @click.option(
     "--float32-cache", is_flag=True, help="Keep a quantized language model's cache in float32."
 )
 @_json
 @_verbose
-def export(**options: Any) -> None:
+def export() -> None:
     """Turn a PyTorch model into a .pte file.
 
     \b
@@ -130,12 +123,9 @@ def export(**options: Any) -> None:
       rushlight export my_model.py:build -o model.pte
       rushlight export my_model.py:build -o model.tflite
     """
-    from rushlight.cli.export import export
-
-    export(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.argument("inputs", type=_PATH, nargs=-1)
 @click.option("-o", "--output", type=_PATH, help="Save the results in this .npz file.")
@@ -143,7 +133,7 @@ def export(**options: Any) -> None:
 @_threads
 @_data
 @_json
-def run(**options: Any) -> None:
+def run() -> None:
     """Run a model once, on pictures or arrays.
 
     A .npy file is the next input, and a .npz file gives inputs by name. So is a picture, if the
@@ -155,16 +145,13 @@ def run(**options: Any) -> None:
       rushlight run model.pte x.npy y.npy -o results.npz
       rushlight run minilm.pte tokens.npz --json
     """
-    from rushlight.cli.run import run
-
-    run(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.option("--prompt", metavar="TEXT", help="Answer this, and leave.")
 @click.option("--system", metavar="TEXT", help="Instructions that open the conversation.")
-@click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The longest reply.")
+@_count_option("--max-tokens", help="The longest reply.")
 @click.option(
     "--temperature",
     type=click.FloatRange(min=0),
@@ -194,7 +181,7 @@ def run(**options: Any) -> None:
 @_threads
 @_data
 @_json
-def chat(**options: Any) -> None:
+def chat() -> None:
     """Talk with a language model.
 
     Each line is a message. Ctrl-C stops a reply and keeps the conversation, /clear starts a new
@@ -206,12 +193,9 @@ def chat(**options: Any) -> None:
       rushlight chat chat.pte --prompt "Why is the sky blue?" --max-tokens 100
       rushlight chat chat.pte --json < messages.txt
     """
-    from rushlight.cli.chat import chat
-
-    chat(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.argument("inputs", type=_PATH, nargs=-1)
 @_seconds
@@ -219,7 +203,7 @@ def chat(**options: Any) -> None:
 @_threads
 @_data
 @_json
-def bench(**options: Any) -> None:
+def bench() -> None:
     """Time a model on this machine.
 
     INPUTS are as for `run`. Without them, each input is made up at its largest shape.
@@ -229,28 +213,19 @@ def bench(**options: Any) -> None:
       rushlight bench resnet.pte --threads 1
       rushlight bench minilm.pte tokens.npz --json
     """
-    from rushlight.cli.bench import bench
-
-    bench(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.argument("inputs", type=_PATH, nargs=-1)
 @click.option("--trace", type=_PATH, help="Write a timeline that Perfetto opens.")
-@click.option(
-    "--top",
-    type=click.IntRange(min=1),
-    metavar="N",
-    default=15,
-    help="The rows in each table.  [default: 15]",
-)
+@_count_option("--top", default=15, help="The rows in each table.  [default: 15]")
 @_seconds
 @_method
 @_threads
 @_data
 @_json
-def profile(**options: Any) -> None:
+def profile() -> None:
     """Show where a model's time goes, and how near each part is to this machine's limits.
 
     INPUTS are as for `bench`.
@@ -260,16 +235,13 @@ def profile(**options: Any) -> None:
       rushlight profile resnet.pte --threads 1
       rushlight profile minilm.pte tokens.npz --trace trace.json
     """
-    from rushlight.cli.profile import profile
-
-    profile(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.option("--html", type=_PATH, help="Write a page with the graph, sizes and memory plan.")
 @_json
-def inspect(**options: Any) -> None:
+def inspect() -> None:
     """Show a file's methods, operators and sizes.
 
     Nothing is compiled, so this also works on programs that Rushlight cannot run.
@@ -280,12 +252,9 @@ def inspect(**options: Any) -> None:
       rushlight inspect resnet.pte --html resnet.html
       rushlight inspect resnet.pte --json
     """
-    from rushlight.cli.inspect import inspect
-
-    inspect(**options)
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @click.argument("source")
 @_model
 @click.argument("inputs", type=_PATH, nargs=-1, required=True)
@@ -293,7 +262,7 @@ def inspect(**options: Any) -> None:
 @_data
 @_json
 @_verbose
-def compare(**options: Any) -> None:
+def compare() -> None:
     """Show each layer's error against the float model, worst first.
 
     SOURCE is as for `export`, and INPUTS are pictures, arrays or folders of them. A layer's "own"
@@ -304,9 +273,6 @@ def compare(**options: Any) -> None:
       rushlight compare microsoft/resnet-50 resnet.pte photos
       rushlight compare my_model.py:build model.pte samples.npz --json
     """
-    from rushlight.cli.compare import compare
-
-    compare(**options)
 
 
 def _bytes(text: str) -> int:
@@ -335,7 +301,7 @@ def _list_targets(context: click.Context, parameter: click.Parameter, wanted: bo
         context.exit()
 
 
-@commands.command()
+@commands.command(cls=_Deferred)
 @_model
 @click.option("--target", metavar="T", required=True, help="The device: see --list-targets.")
 @click.option("-o", "--output", type=_PATH, required=True, help="The folder to write to.")
@@ -354,7 +320,7 @@ def _list_targets(context: click.Context, parameter: click.Parameter, wanted: bo
 )
 @_data
 @_json
-def build(**options: Any) -> None:
+def build() -> None:
     """Turn a .pte file into a library for C, a phone, a microcontroller or a browser.
 
     The library holds this model's code and weights, and needs no Python and no runtime.
@@ -366,9 +332,6 @@ def build(**options: Any) -> None:
       rushlight build resnet.pte --target aarch64-android --cpu neon-dot -o resnet
       rushlight build resnet.pte --target wasm32 -o web
     """
-    from rushlight.cli.build import build
-
-    build(**options)
 
 
 def main(prog_name: str | None = None) -> NoReturn:
