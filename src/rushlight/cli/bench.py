@@ -24,7 +24,7 @@ def bench(
 ) -> None:
     start = perf_counter()
     with loading():
-        loaded = rushlight.load(model, threads=threads, data=list(data) or None)
+        loaded = rushlight.load(model, threads=threads, data=data)
     load_seconds = perf_counter() - start
 
     chosen = choose_method(loaded, method)

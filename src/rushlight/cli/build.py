@@ -21,7 +21,7 @@ def build(
     model: Path, target: str, output: Path, data: Sequence[Path], as_json: bool, **options: Any
 ) -> None:
     with waiting("Building"):
-        report = standalone.build(model, target, output, data=list(data) or None, **options)
+        report = standalone.build(model, target, output, data=data, **options)
     if as_json:
         return say_json(report._asdict() | {"files": list(map(str, report.files))})
     say(f"Built {report.name} for {report.target} ({report.cpu}) in {output}")

@@ -40,7 +40,7 @@ def chat(
     **options: Any,
 ) -> None:
     with loading():
-        session = llm.load(model, threads, tokenizer, list(data) or None)
+        session = llm.load(model, threads, tokenizer, data)
     show = _reported if as_json else _shown
     conversation = _Conversation(session, system, parse_special, options, show)
     if prompt is not None:

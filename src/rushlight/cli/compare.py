@@ -8,7 +8,7 @@ from pathlib import Path
 from rushlight.cli.calls import method_name
 from rushlight.cli.printing import say, say_json, say_table
 from rushlight.cli.progress import waiting
-from rushlight.cli.sources import loaded_source, torch_messages
+from rushlight.cli.quiet import torch_messages
 from rushlight.formats.files import map_file
 
 
@@ -24,14 +24,16 @@ def compare(
     map_file(model)  # A wrong name is refused before PyTorch loads.
     log = sys.stderr if as_json else sys.stdout  # for whatever the model prints
     with waiting("Comparing"), redirect_stdout(log), torch_messages(verbose):
-        loaded = loaded_source(source)
+        from rushlight.sources import load_source
+
+        loaded = load_source(source)
         from rushlight import devtools
         from rushlight.cli.samples import Samples
 
         methods = loaded.captured().methods
         name = method_name(methods, method)
         samples = Samples(methods[name], inputs, loaded.properties)
-        result = devtools.compare(methods[name], model, samples, name, list(data) or None)
+        result = devtools.compare(methods[name], model, samples, name, data)
 
     if as_json:
         say_json({"layers": [each._asdict() for each in result.layers], "outputs": result.outputs})

@@ -18,7 +18,7 @@ from rushlight.backends import tflite
 from rushlight.cli.files import check_destination
 from rushlight.cli.printing import say, say_json, size_text
 from rushlight.cli.progress import stages
-from rushlight.cli.sources import is_language_model, loaded_source, torch_messages
+from rushlight.cli.quiet import torch_messages
 from rushlight.cli.summary import delegation_summary
 from rushlight.errors import ExportWarning, FileError
 from rushlight.formats.delegation import delegation_lines
@@ -54,6 +54,8 @@ def export(
         _own_warnings() as concerns,
     ):
         stage(f"Loading {source}")
+        from rushlight.sources import is_language_model, load_source
+
         options: dict[str, Any] = {
             "quantize": quantize,
             "keep_float": keep_float,
@@ -77,7 +79,7 @@ def export(
             )
         else:
             _check_other_model(quantize, calibration, context, float32_cache)
-            loaded = loaded_source(source)
+            loaded = load_source(source)
             captured = loaded.captured(stage)
             options["calibration"] = calibration and _samples(
                 captured.methods, calibration, loaded.properties

@@ -29,7 +29,7 @@ def profile(
     if trace and trace.suffix != ".json":  # `--trace model.pte` must not replace a model
         raise InputError(f"--trace takes the name of a .json file to write, not {trace}")
     with loading():
-        loaded = Model(Program(model, list(data) or None, threads, traced=True))
+        loaded = Model(Program(model, data, threads, traced=True))
     chosen, peaks = choose_method(loaded, method), Peaks(loaded.threads)
     arguments = arguments_to_time(chosen.signature.inputs, inputs, loaded.properties)
     with abandonable(), waiting("Timing"):

@@ -29,7 +29,7 @@ def run(
     if output:
         check_destination(output, ".npz", inputs)
     with loading():
-        loaded = rushlight.load(model, threads=threads, data=list(data) or None)
+        loaded = rushlight.load(model, threads=threads, data=data)
     labels = Labels.from_properties(loaded.properties)
     chosen = choose_method(loaded, method)
     arguments = read_arguments(chosen.signature.inputs, inputs, loaded.properties)

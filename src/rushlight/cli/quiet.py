@@ -1,31 +1,13 @@
-"""What `export` and `compare` share: loading a PyTorch model, and keeping its libraries quiet."""
-
-from __future__ import annotations
+"""Keeps PyTorch and its libraries quiet, for `export` and `compare`."""
 
 import io
 import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from typing import TYPE_CHECKING
 
 from rushlight.errors import Error
 from rushlight.lazy import explaining_imports
-
-if TYPE_CHECKING:
-    from rushlight.sources import Source
-
-
-def loaded_source(name: str) -> Source:
-    from rushlight.sources import load_source
-
-    return load_source(name)
-
-
-def is_language_model(name: str) -> bool:
-    from rushlight import sources
-
-    return sources.is_language_model(name)
 
 
 @contextmanager
