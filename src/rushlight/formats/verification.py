@@ -1,26 +1,21 @@
 """Checks that a method's indices, offsets and sizes agree, so that later stages can trust them."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from rushlight.errors import FormatError
 from rushlight.formats import schema
 from rushlight.formats.metadata import Extent, InputInfo, MethodInfo, Range
 from rushlight.formats.span import Span
 
+if TYPE_CHECKING:
+    from rushlight.formats.pte import ProgramFile
+
 _LONGEST_NAME = 1000
 NUMBERS = schema.Int, schema.Bool, schema.Double
 
 
-class Storage(Protocol):
-    name: str
-
-    def tensor_span(self, tensor: schema.Tensor) -> Span | None: ...
-
-    def delegate_span(self, delegate: schema.BackendDelegate) -> Span: ...
-
-
-def verify_plan(file: Storage, plan: schema.ExecutionPlan, info: MethodInfo | None) -> None:
+def verify_plan(file: ProgramFile, plan: schema.ExecutionPlan, info: MethodInfo | None) -> None:
     verifier = _Verifier(file, plan)
     verifier.check_plan()
     if info is not None:
@@ -28,7 +23,7 @@ def verify_plan(file: Storage, plan: schema.ExecutionPlan, info: MethodInfo | No
 
 
 class _Verifier:
-    def __init__(self, file: Storage, plan: schema.ExecutionPlan) -> None:
+    def __init__(self, file: ProgramFile, plan: schema.ExecutionPlan) -> None:
         self.file = file
         self.plan = plan
         self.values = [value.val for value in plan.values]

@@ -4,24 +4,9 @@ import struct
 from typing import Any
 
 import flatbuffers
-from flatbuffers import number_types
 
 from rushlight.errors import FormatError
 from rushlight.formats.tables.declaration import Field, Kind, fields_of
-
-_NUMBER_TYPES = {
-    "?": number_types.BoolFlags,
-    "b": number_types.Int8Flags,
-    "B": number_types.Uint8Flags,
-    "h": number_types.Int16Flags,
-    "H": number_types.Uint16Flags,
-    "i": number_types.Int32Flags,
-    "I": number_types.Uint32Flags,
-    "q": number_types.Int64Flags,
-    "Q": number_types.Uint64Flags,
-    "f": number_types.Float32Flags,
-    "d": number_types.Float64Flags,
-}
 
 
 def write_root(root: Any, identifier: bytes, blob_alignment: int = 16) -> bytearray:
@@ -41,7 +26,7 @@ class _Writer:
 
     def table(self, table: Any) -> int:
         builder, fields = self.builder, fields_of(table.__class__)
-        numbers: list[tuple[int, str, Any]] = []
+        numbers: list[tuple[int, bytes]] = []
         references: list[tuple[int, int]] = []
         # A table's children must be finished before it is started.
         for field in fields:
@@ -51,12 +36,11 @@ class _Writer:
             try:
                 if field.kind is Kind.NUMBER:
                     # Compared as bytes, which checks the range and tells -0.0 from 0.0.
-                    if struct.pack("<" + field.code, value) != struct.pack(
-                        "<" + field.code, field.default
-                    ):
-                        numbers.append((field.slot, field.code, value))
+                    packed = struct.pack("<" + field.code, value)
+                    if packed != struct.pack("<" + field.code, field.default):
+                        numbers.append((field.slot, packed))
                 elif field.kind is Kind.UNION:
-                    numbers.append((field.slot, "B", field.target.index(type(value)) + 1))
+                    numbers.append((field.slot, bytes([field.target.index(type(value)) + 1])))
                     references.append((field.slot + 1, self.table(value)))
                 else:
                     references.append((field.slot, self.child(field, value)))
@@ -67,8 +51,10 @@ class _Writer:
         builder.StartObject(max((field.slot + 2 for field in fields), default=0))
         for slot, reference in references:
             builder.PrependUOffsetTRelativeSlot(slot, reference, 0)
-        for slot, code, number in numbers:
-            builder.PrependSlot(_NUMBER_TYPES[code], slot, number, None)
+        for slot, packed in numbers:
+            builder.Prep(len(packed), 0)
+            self.place(memoryview(packed))
+            builder.Slot(slot)
         return builder.EndObject()
 
     def child(self, field: Field, value: Any) -> int:
@@ -93,8 +79,12 @@ class _Writer:
                 return self.vector(memoryview(value), 1, 1)
 
     def vector(self, items: memoryview, item_size: int, alignment: int) -> int:
+        self.builder.StartVector(item_size, items.nbytes // item_size, alignment)
+        self.place(items)
+        return self.builder.EndVector()
+
+    def place(self, data: memoryview) -> None:
+        """Prepend bytes that the builder has made room for."""
         builder = self.builder
-        builder.StartVector(item_size, items.nbytes // item_size, alignment)
-        builder.head -= items.nbytes
-        builder.Bytes[builder.head : builder.head + items.nbytes] = items
-        return builder.EndVector()
+        builder.head -= data.nbytes
+        builder.Bytes[builder.head : builder.head + data.nbytes] = data
