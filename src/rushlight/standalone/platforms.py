@@ -23,29 +23,22 @@ def _levels(architecture: str, *first: str) -> tuple[str, ...]:
 _X86, _ARM = _levels("x86_64", "avx2", "baseline"), _levels("aarch64")
 
 
-def _cpus(triple: str, *names: str) -> dict[str, Target]:
-    return {name: TARGETS[name]._replace(triple=triple) for name in names}
-
-
-def _x86(
-    name: str, summary: str, triple: str, package: Package, names: Sequence[str] = _X86
+def _hosted(
+    name: str, summary: str, triple: str, package: Package, levels: Sequence[str] = ()
 ) -> Platform:
-    cpus = _cpus(triple, *names)
-    return Platform(name, summary, tuple(cpus.values()), cpus["baseline"], package)
-
-
-def _arm(
-    name: str, summary: str, triple: str, package: Package, names: Sequence[str] = _ARM
-) -> Platform:
-    cpus = _cpus(triple, *names)
-    return Platform(name, summary, tuple(cpus.values()), cpus[names[0]], package)
+    """An operating system on x86-64 or Arm, by default with all of the architecture's levels."""
+    is_x86 = triple.startswith("x86_64")
+    levels = levels or (_X86 if is_x86 else _ARM)
+    cpus = {level: TARGETS[level]._replace(triple=triple) for level in levels}
+    least = cpus["baseline" if is_x86 else levels[0]]
+    return Platform(name, summary, tuple(cpus.values()), least, package)
 
 
 PLATFORMS = {
     platform.name: platform
     for platform in (
-        _x86("x86_64-linux", "Linux on x86-64", "x86_64-unknown-linux-gnu", linux_files),
-        _arm("aarch64-linux", "Linux on 64-bit Arm", "aarch64-unknown-linux-gnu", linux_files),
+        _hosted("x86_64-linux", "Linux on x86-64", "x86_64-unknown-linux-gnu", linux_files),
+        _hosted("aarch64-linux", "Linux on 64-bit Arm", "aarch64-unknown-linux-gnu", linux_files),
         Platform(
             "riscv64-linux",
             "Linux on 64-bit RISC-V",
@@ -53,36 +46,36 @@ PLATFORMS = {
             processors.RV64,
             linux_files,
         ),
-        _x86("x86_64-windows", "Windows 10 and later", coff.LIBRARY_TRIPLE, windows_files),
-        _arm(
+        _hosted("x86_64-windows", "Windows 10 and later", coff.LIBRARY_TRIPLE, windows_files),
+        _hosted(
             "aarch64-android",
             "Android 7 and later",
             "aarch64-unknown-linux-android24",
             android_files,
         ),
-        _x86(
+        _hosted(
             "x86_64-android",
             "Android's emulator, and Chromebooks",
             "x86_64-unknown-linux-android24",
             android_files,
             ("baseline", "avx2"),
         ),
-        _arm(
+        _hosted(
             "aarch64-macos",
             "macOS 11 and later on Apple silicon",
             "arm64-apple-macosx11.0.0",
             macos_files,
             _ARM[1:],
         ),
-        _x86(
+        _hosted(
             "x86_64-macos",
             "macOS 11 and later on Intel",
             "x86_64-apple-macosx11.0.0",
             macos_files,
             _X86[:2],
         ),
-        _arm("aarch64-ios", "iOS 15 and later", "arm64-apple-ios15.0.0", static_files),
-        _arm(
+        _hosted("aarch64-ios", "iOS 15 and later", "arm64-apple-ios15.0.0", static_files),
+        _hosted(
             "aarch64-ios-simulator",
             "The iOS simulator on Apple silicon",
             "arm64-apple-ios15.0.0-simulator",
