@@ -72,8 +72,6 @@ def load(
     return Model(Program(source, data, threads, target, limits=limits))
 
 
-def load_uncached(
-    source: FileSource, threads: int | None = None, data: DataSources = None
-) -> Model:
+def load_uncached(source: FileSource, threads: int | None = None) -> Model:
     """As `load`, for a program that will not be loaded again: it stays out of the compile cache."""
-    return Model(Program(source, data, threads, use_cache=False))
+    return Model(Program(source, threads=threads, use_cache=False))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 
@@ -21,6 +20,6 @@ def file_run(method: Method, program: ExportedProgram) -> Callable[[Example], li
         given = [x.resolve_conj().resolve_neg() if torch.is_tensor(x) else x for x in inputs]
         results = method.execute(given)
         own = results[len(results) - count :]
-        return [*(to_torch(x) if isinstance(x, np.ndarray) else x for x in own), *inputs]
+        return [*map(to_torch, own), *inputs]
 
     return run
