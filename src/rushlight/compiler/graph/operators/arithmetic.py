@@ -84,13 +84,8 @@ def floored_quotient(a: Expr, b: Expr) -> Expr:
     # Through the exact remainder: the rounded a / b can land on the wrong side of an integer.
     rest = truncated_remainder(a, b)
     near = (a - rest) / b - cast(_rounded_the_wrong_way(rest, b), a.dtype)
-    whole = where(near.eq(0), primitives.copysign(near, a / b), nearest(near))
+    whole = where(near.eq(0), primitives.copysign(near, a / b), primitives.round_even(near))
     return where(b.eq(0), a / b, whole)
-
-
-def nearest(x: Expr) -> Expr:
-    """Ties go to the even integer."""
-    return primitives.round_even(x)
 
 
 @operator("div.out", "div.Scalar_out")
@@ -134,16 +129,12 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return primitives.where((exponent < 0) & abs(base).ne(1), 0, result.get())
 
 
-def square_root(x: Expr) -> Expr:
-    return maths.sqrt(x)
-
-
 _SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: square_root,
-    -0.5: lambda x: 1 / square_root(x),
+    0.5: maths.sqrt,
+    -0.5: lambda x: 1 / maths.sqrt(x),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }

@@ -11,9 +11,9 @@ from rushlight.compiler.graph.operators.conditions import (
     require_same_shape,
 )
 from rushlight.compiler.graph.operators.registry import operator
-from rushlight.compiler.graph.operators.resizing import floor
 from rushlight.compiler.graph.operators.views import reshape
 from rushlight.compiler.graph.operators.windows import channels_first, channels_last, windows_of
+from rushlight.compiler.graph.primitives import floor
 
 
 def _bilinear(pictures: Tensor, n: Index, y: Expr, x: Expr, channel: Index) -> Expr:

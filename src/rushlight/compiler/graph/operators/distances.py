@@ -7,7 +7,7 @@ from rushlight.compiler.dtypes import FLOAT64, INT64, is_float
 from rushlight.compiler.graph.expression import GREATEST, Expr, as_expr, cast, reduce
 from rushlight.compiler.graph.index import Index, maximum
 from rushlight.compiler.graph.method import Tensor, compute
-from rushlight.compiler.graph.operators.arithmetic import raised, square_root
+from rushlight.compiler.graph.operators.arithmetic import raised
 from rushlight.compiler.graph.operators.conditions import checked_index, require, require_equal
 from rushlight.compiler.graph.operators.elementwise import broadcast_shape
 from rushlight.compiler.graph.operators.reductions import summed
@@ -27,7 +27,7 @@ def _norm(p: float, length: Index, difference: Callable[[Index], Expr]) -> Expr:
     if p == 1:
         return summed([length], size)
     if p == 2:
-        return square_root(summed([length], lambda k: difference(k) * difference(k)))
+        return maths.sqrt(summed([length], lambda k: difference(k) * difference(k)))
     if p == math.inf:
         return maths.at_least(reduce(GREATEST, [length], size), 0)
     total = summed([length], lambda k: raised(size(k), as_expr(p, size(k).dtype)))
@@ -57,7 +57,7 @@ def within(x: Tensor, p: float) -> Tensor:
     def element(pair: Index) -> Expr:
         # Counted from the end, the pairs form a triangle, whose row follows from a square root.
         back = as_expr(pairs - 1 - pair)
-        row = cast((square_root(cast(back, FLOAT64) * 8 + 1) - 1) / 2, INT64)
+        row = cast((maths.sqrt(cast(back, FLOAT64) * 8 + 1) - 1) / 2, INT64)
         ends = (-row + (rows - 2), row * (row + 1) / 2 - back + (rows - 1))
         first, second = (checked_index(each, maximum(rows, 1)) for each in ends)
         return _norm(p, length, lambda k: x[first, k] - x[second, k])

@@ -9,12 +9,11 @@ from rushlight.compiler.dtypes import INT64, is_float
 from rushlight.compiler.graph.expression import Expr, as_expr, cast, where
 from rushlight.compiler.graph.index import Index
 from rushlight.compiler.graph.method import Tensor, compute
-from rushlight.compiler.graph.operators.arithmetic import nearest
 from rushlight.compiler.graph.operators.conditions import checked_index, require, require_equal
 from rushlight.compiler.graph.operators.registry import operator
-from rushlight.compiler.graph.operators.resizing import clamped, cubic, floor
+from rushlight.compiler.graph.operators.resizing import clamped, cubic
 from rushlight.compiler.graph.operators.windows import channels_first
-from rushlight.compiler.graph.primitives import maths
+from rushlight.compiler.graph.primitives import floor, maths, round_even
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -42,7 +41,7 @@ def _taps(
         return [(_brought_inside(p, size, padding, corners), cubic(position - p)) for p in around]
     position = _brought_inside(position, size, padding, corners)
     if mode == _NEAREST:
-        return [(nearest(position), 1)]
+        return [(round_even(position), 1)]
     low = floor(position)
     return [(low, 1 - (position - low)), (low + 1, position - low)]
 

@@ -8,7 +8,6 @@ from rushlight.compiler.graph import primitives
 from rushlight.compiler.graph.expression import GREATEST_NUMBER, Expr, as_expr, cast, reduce, where
 from rushlight.compiler.graph.index import Index, prod
 from rushlight.compiler.graph.method import Shape, Tensor, compute
-from rushlight.compiler.graph.operators.arithmetic import square_root
 from rushlight.compiler.graph.operators.conditions import (
     dimension,
     require,
@@ -71,7 +70,7 @@ def _moments(x: Tensor, outer: Shape, epsilon: float) -> tuple[Expr, Expr]:
         return x[*outer, *r]
 
     spread = squared_deviation(extents, element) / prod(extents)
-    return averaged(extents, element), 1 / square_root(spread + epsilon)
+    return averaged(extents, element), 1 / maths.sqrt(spread + epsilon)
 
 
 def _affine(value: Expr, weight: Tensor | None, bias: Tensor | None, at: Shape) -> Expr:
@@ -157,7 +156,7 @@ def batch_norm(
     _require_parameters(channels, weight, bias, mean, spread)
 
     def scale_or_shift(which: Index, c: Index) -> Expr:
-        scale = _affine(1 / square_root(cast(spread[c], dtype) + epsilon), weight, None, (c,))
+        scale = _affine(1 / maths.sqrt(cast(spread[c], dtype) + epsilon), weight, None, (c,))
         shift = _affine(-cast(mean[c], dtype) * scale, None, bias, (c,))
         return where(as_expr(which).eq(0), scale, shift)
 
@@ -183,7 +182,7 @@ def batch_norm_by_batch(
     require(x.rank >= 2, "it takes a batch and channels")
     wide, dims = converted(x, working_type(x.dtype)), [0, *range(2, x.rank)]
     mean, spread = mean_over(wide, dims), variance(wide, dims, 0, False)
-    scale = compute(spread.shape, wide.dtype, lambda c: 1 / square_root(spread[c] + epsilon))
+    scale = compute(spread.shape, wide.dtype, lambda c: 1 / maths.sqrt(spread[c] + epsilon))
     return [batch_norm(x, weight, bias, mean, spread, momentum, epsilon)[0], mean, scale]
 
 

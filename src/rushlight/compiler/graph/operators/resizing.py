@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from rushlight.compiler.dtypes import FLOAT32, FLOAT64, INT64, UINT8, DType, is_float, working_type
-from rushlight.compiler.graph import primitives
 from rushlight.compiler.graph.expression import (
     GREATEST,
     SUM,
@@ -23,11 +22,7 @@ from rushlight.compiler.graph.method import Tensor, compute, private
 from rushlight.compiler.graph.operators.conditions import checked_index, require, require_at_most
 from rushlight.compiler.graph.operators.registry import operator
 from rushlight.compiler.graph.operators.views import converted, replaced
-from rushlight.compiler.graph.primitives import libm, maths
-
-
-def floor(x: Expr) -> Expr:
-    return primitives.floor(x)
+from rushlight.compiler.graph.primitives import floor, libm, maths, round_away
 
 
 def clamped(x: Expr, least: Operand, greatest: Operand) -> Expr:
@@ -204,7 +199,7 @@ def _in_fixed_point(weights: Tensor) -> Tensor:
     one = compute((), FLOAT64, unit)
 
     def whole(*i: Index) -> Expr:
-        return primitives.round_away(weights[i] * one[()]) / one[()]
+        return round_away(weights[i] * one[()]) / one[()]
 
     return compute(weights.shape, FLOAT64, whole)
 
