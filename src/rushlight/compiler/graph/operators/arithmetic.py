@@ -44,11 +44,6 @@ def subtract_from(a: Tensor, b: Argument, alpha: Scalar = 1) -> Tensor:
     return subtract(b, a, alpha)
 
 
-@operator("mul.out", "mul.Scalar_out")
-def multiply(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(python.mul, a, b)
-
-
 def _integer_division(function: Primitive, a: Expr, b: Expr, by_minus_one: Expr) -> Expr:
     """Dividing by 0, or the least integer by -1, would trap."""
     usable = checked(b.ne(0), "integer division by zero")
@@ -101,19 +96,20 @@ def divide(a: Tensor, b: Argument, rounding: str | None = None) -> Tensor:
     return elementwise(floored_quotient if rounding == "floor" else truncated_quotient, a, b)
 
 
-@operator("floor_divide.out")
-def floor_divide(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(floored_quotient, a, b)
+def _register_binary(function: Callable[[Expr, Expr], Expr], *names: str) -> Callable[..., Tensor]:
+    @operator(*names)
+    def on_pair(a: Tensor, b: Argument) -> Tensor:
+        return elementwise(function, a, b)
+
+    return on_pair
 
 
-@operator("remainder.Tensor_out", "remainder.Scalar_out")
-def remainder(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(floored_remainder, a, b)
-
-
-@operator("fmod.Tensor_out", "fmod.Scalar_out")
-def fmod(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(truncated_remainder, a, b)
+multiply = _register_binary(python.mul, "mul.out", "mul.Scalar_out")
+floor_divide = _register_binary(floored_quotient, "floor_divide.out")
+remainder = _register_binary(floored_remainder, "remainder.Tensor_out", "remainder.Scalar_out")
+_register_binary(truncated_remainder, "fmod.Tensor_out", "fmod.Scalar_out")
+_register_binary(maths.maximum, "maximum.out")
+_register_binary(maths.minimum, "minimum.out")
 
 
 @primitive(200)
@@ -155,29 +151,13 @@ def power(base: Argument, exponent: Argument) -> Tensor:
     return elementwise(raised, base, exponent)
 
 
-@operator("neg.out")
-def negate(x: Tensor) -> Tensor:
-    return elementwise(python.neg, x)
-
-
-@operator("abs.out")
-def absolute(x: Tensor) -> Tensor:
-    return elementwise(python.abs, x)
+operator("neg.out")(unary(partial(elementwise, python.neg)))
+operator("abs.out")(unary(partial(elementwise, python.abs)))
 
 
 @operator("sign.out", "sgn.out")
 def sign(x: Tensor) -> Tensor:
     return elementwise(lambda v: cast(v > 0, v.dtype) - cast(v < 0, v.dtype), x)
-
-
-@operator("maximum.out")
-def maximum(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(maths.maximum, a, b)
-
-
-@operator("minimum.out")
-def minimum(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(maths.minimum, a, b)
 
 
 @operator("clamp.out", "clamp.Tensor_out")

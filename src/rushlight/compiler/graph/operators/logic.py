@@ -31,10 +31,6 @@ def _register_comparison(name: str, relation: Binary) -> None:
         )
 
 
-def _register_logical(name: str, function: Binary) -> None:
-    operator(f"logical_{name}.out")(binary(partial(elementwise, function, dtype=BOOL)))
-
-
 def _register_bitwise(name: str, function: Binary, scalar_overload: str = "Scalar_out") -> None:
     @operator(f"bitwise_{name}.Tensor_out", f"bitwise_{name}.{scalar_overload}")
     def bitwise(a: Tensor, b: Argument) -> Tensor:
@@ -60,7 +56,7 @@ for _name in ("lt", "le", "gt", "ge"):
 _register_comparison("eq", Expr.eq)
 _register_comparison("ne", Expr.ne)
 for _name, _function in (("and", python.and_), ("or", python.or_), ("xor", python.xor)):
-    _register_logical(_name, _function)
+    operator(f"logical_{_name}.out")(binary(partial(elementwise, _function, dtype=BOOL)))
     _register_bitwise(_name, _function)
 _register_bitwise("left_shift", _shift_left, "Tensor_Scalar_out")
 _register_bitwise("right_shift", _shift_right, "Tensor_Scalar_out")
