@@ -47,9 +47,7 @@ def _lengths(file: ProgramFile, code: Instructions) -> Iterator[int]:
 
     yield 1 + items(plan.inputs + plan.outputs)
     for call in code.calls:
-        yield 1 + (
-            items(call.args) if isinstance(call, schema.KernelCall | schema.DelegateCall) else 0
-        )
+        yield 1 + items(getattr(call, "args", []))
         if isinstance(call, schema.DelegateCall):
             delegate = plan.delegates[call.delegate_index]
             if delegate.id == xnnpack.BACKEND_ID:

@@ -49,10 +49,6 @@ def _location(declared: schema.Tensor) -> Location | None:
     return None if where is None or 0 in declared.sizes else (where.memory_id, where.memory_offset)
 
 
-def _in_memory_order(declared: schema.Tensor) -> tuple[int, ...]:
-    return tuple(declared.sizes[dim] for dim in declared.dim_order)
-
-
 def _in_logical_order(stored: Tensor, declared: schema.Tensor) -> Tensor:
     return permute(stored, [declared.dim_order.index(dim) for dim in range(stored.rank)])
 
@@ -152,11 +148,9 @@ class Frame:
     def address(self, number: int) -> object:
         """Equal for a tensor and its static views."""
         declared = self.declared[number]
-        location = _location(declared) if isinstance(declared, schema.Tensor) else None
-        if location is None:
-            return number
-        assert isinstance(declared, schema.Tensor)
-        return location, byte_size(declared.scalar_type, declared.sizes)
+        if isinstance(declared, schema.Tensor) and (location := _location(declared)):
+            return location, byte_size(declared.scalar_type, declared.sizes)
+        return number
 
     def is_blank(self, number: int, read_later: bool) -> bool:
         """Whether a value is a tensor that is still to be computed, and not a view or state."""
@@ -219,7 +213,8 @@ class Frame:
 
     def _state(self, location: Location, declared: schema.Tensor) -> _Initial:
         slot = self._method.new_slot()
-        storage = outside(_in_memory_order(declared), element_type(declared), slot)
+        shape = tuple(declared.sizes[dim] for dim in declared.dim_order)
+        storage = outside(shape, element_type(declared), slot)
         name = declared.extra_tensor_info and declared.extra_tensor_info.fully_qualified_name
         state = State(name or None, slot, *location, storage.most_bytes, self._source(declared))
         self._method.states.append(state)

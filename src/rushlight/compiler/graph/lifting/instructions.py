@@ -123,12 +123,10 @@ def refuse_missing_operators(file: ProgramFile) -> None:
     for plan in file.program.execution_plan:
         instructions = Instructions(file, plan)
         for position, call in enumerate(instructions.calls):
-            name = instructions.name(call) if isinstance(call, schema.KernelCall) else STORE_ROW
-            if (
-                name.startswith(_BUILT_IN_NAMESPACES)
-                and name not in OPERATORS
-                and name != STORE_ROW
-            ):
+            if not isinstance(call, schema.KernelCall) or instructions.name(call) == STORE_ROW:
+                continue
+            name = instructions.name(call)
+            if name.startswith(_BUILT_IN_NAMESPACES) and name not in OPERATORS:
                 missing.setdefault(name, {})[instructions.place(position)] = None
     if missing:
         uses = (
