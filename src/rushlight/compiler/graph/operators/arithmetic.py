@@ -44,11 +44,6 @@ def subtract_from(a: Tensor, b: Argument, alpha: Scalar = 1) -> Tensor:
     return subtract(b, a, alpha)
 
 
-@operator("mul.out", "mul.Scalar_out")
-def multiply(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(python.mul, a, b)
-
-
 def _integer_division(function: Primitive, a: Expr, b: Expr, by_minus_one: Expr) -> Expr:
     """Dividing by 0, or the least integer by -1, would trap."""
     usable = checked(b.ne(0), "integer division by zero")
@@ -84,13 +79,8 @@ def floored_quotient(a: Expr, b: Expr) -> Expr:
     # Through the exact remainder: the rounded a / b can land on the wrong side of an integer.
     rest = truncated_remainder(a, b)
     near = (a - rest) / b - cast(_rounded_the_wrong_way(rest, b), a.dtype)
-    whole = where(near.eq(0), primitives.copysign(near, a / b), nearest(near))
+    whole = where(near.eq(0), primitives.copysign(near, a / b), primitives.round_even(near))
     return where(b.eq(0), a / b, whole)
-
-
-def nearest(x: Expr) -> Expr:
-    """Ties go to the even integer."""
-    return primitives.round_even(x)
 
 
 @operator("div.out", "div.Scalar_out")
@@ -106,19 +96,20 @@ def divide(a: Tensor, b: Argument, rounding: str | None = None) -> Tensor:
     return elementwise(floored_quotient if rounding == "floor" else truncated_quotient, a, b)
 
 
-@operator("floor_divide.out")
-def floor_divide(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(floored_quotient, a, b)
+def _register_binary(function: Callable[[Expr, Expr], Expr], *names: str) -> Callable[..., Tensor]:
+    @operator(*names)
+    def on_pair(a: Tensor, b: Argument) -> Tensor:
+        return elementwise(function, a, b)
+
+    return on_pair
 
 
-@operator("remainder.Tensor_out", "remainder.Scalar_out")
-def remainder(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(floored_remainder, a, b)
-
-
-@operator("fmod.Tensor_out", "fmod.Scalar_out")
-def fmod(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(truncated_remainder, a, b)
+multiply = _register_binary(python.mul, "mul.out", "mul.Scalar_out")
+floor_divide = _register_binary(floored_quotient, "floor_divide.out")
+remainder = _register_binary(floored_remainder, "remainder.Tensor_out", "remainder.Scalar_out")
+_register_binary(truncated_remainder, "fmod.Tensor_out", "fmod.Scalar_out")
+_register_binary(maths.maximum, "maximum.out")
+_register_binary(maths.minimum, "minimum.out")
 
 
 @primitive(200)
@@ -134,16 +125,12 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return primitives.where((exponent < 0) & abs(base).ne(1), 0, result.get())
 
 
-def square_root(x: Expr) -> Expr:
-    return maths.sqrt(x)
-
-
 _SIMPLE_POWERS: dict[float, Callable[[Expr], Expr]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: square_root,
-    -0.5: lambda x: 1 / square_root(x),
+    0.5: maths.sqrt,
+    -0.5: lambda x: 1 / maths.sqrt(x),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
@@ -164,29 +151,13 @@ def power(base: Argument, exponent: Argument) -> Tensor:
     return elementwise(raised, base, exponent)
 
 
-@operator("neg.out")
-def negate(x: Tensor) -> Tensor:
-    return elementwise(python.neg, x)
-
-
-@operator("abs.out")
-def absolute(x: Tensor) -> Tensor:
-    return elementwise(python.abs, x)
+operator("neg.out")(unary(partial(elementwise, python.neg)))
+operator("abs.out")(unary(partial(elementwise, python.abs)))
 
 
 @operator("sign.out", "sgn.out")
 def sign(x: Tensor) -> Tensor:
     return elementwise(lambda v: cast(v > 0, v.dtype) - cast(v < 0, v.dtype), x)
-
-
-@operator("maximum.out")
-def maximum(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(maths.maximum, a, b)
-
-
-@operator("minimum.out")
-def minimum(a: Tensor, b: Argument) -> Tensor:
-    return elementwise(maths.minimum, a, b)
 
 
 @operator("clamp.out", "clamp.Tensor_out")
