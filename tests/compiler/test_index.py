@@ -54,5 +54,5 @@ def test_simplifying_keeps_values_and_bounds_hold(seed):
 def test_a_reshape_and_its_inverse_cancel(shape):
     axes = tuple(Axis(str(dim), size) for dim, size in enumerate(shape))
     assert unflatten(flatten(axes, shape), shape) == axes
-    position = Axis("flat", index.product(shape))
+    position = Axis("flat", index.prod(shape))
     assert flatten(unflatten(position, shape), shape) == position

@@ -1,6 +1,9 @@
 """The stages: what they print, what can be left out, and what a new record or algorithm changes."""
 
+import json
 import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -44,10 +47,21 @@ def scheduled(program, target, **options):
     return pipeline.run(job, (*pipeline.GRAPH, *pipeline.SCHEDULE))
 
 
+PRINTING = """
+import json, sys
+from rushlight.compiler import pipeline, processors
+from rushlight.formats.pte import ProgramFile
+printed, file = {}, ProgramFile(sys.stdin.buffer.read(), "program")
+target = processors.TARGETS["avx2"]._replace(triple="x86_64-unknown-linux-gnu")
+pipeline.compile_program(file, target, shown=["all"], show=printed.__setitem__)
+json.dump(printed, sys.stdout)
+"""
+
+
 def test_the_manual_shows_what_each_stage_prints():
-    printed, file = {}, ProgramFile(small_model()[2], "program")
-    target = TARGETS["avx2"]._replace(triple="x86_64-unknown-linux-gnu")
-    pipeline.compile_program(file, target, shown=["all"], show=printed.__setitem__)
+    # In a new process, since the order of a sum's terms depends on which of them were made first.
+    printed = subprocess.check_output([sys.executable, "-c", PRINTING], input=small_model()[2])
+    printed = json.loads(printed)
     excerpts = re.findall(r"```\n--- after (\w+)\n(.*?)```", ARCHITECTURE, re.DOTALL)
     assert {"lift", "choose_algorithms", "plan", "emit", "assemble"} <= dict(excerpts).keys()
     for name, excerpt in excerpts:
@@ -60,6 +74,14 @@ def test_the_manual_lists_the_whole_pipeline():
     rows = re.findall(r"^\| `(\w+)` \|.*\| (yes|no) \|$", tables, re.MULTILINE)
     steps = (*pipeline.PASSES, *CPU.algorithms)
     assert rows == [(each.name, "yes" if each.optional else "no") for each in steps]
+
+
+def test_a_fusion_groups_tensors_have_names_of_their_own(monkeypatch, capsys):
+    layers = nn.LayerNorm(64), nn.Softmax(-1), nn.Linear(64, 64), nn.LayerNorm(64)
+    program = exported(nn.Sequential(*layers), torch.randn(32, 64))
+    monkeypatch.setenv("RUSHLIGHT_SHOW", "all")
+    rushlight.load(program)
+    assert re.search(r"t\d+ \S+ = matmul_\w+\(t\d+_1 ", capsys.readouterr().err)
 
 
 def test_the_environment_names_what_to_show(monkeypatch, capsys):

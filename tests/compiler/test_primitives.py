@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from rushlight.compiler.dtypes import FLOAT32, INT32
 from rushlight.compiler.emit.language.table import CODE
 from rushlight.compiler.graph import primitives, quantization
+from rushlight.compiler.graph.method import Given, Tensor
 from rushlight.compiler.graph.primitives import Primitive, complexes, language, maths
 
 
@@ -44,3 +46,9 @@ def test_vector_maths_runs_on_another_back_end(name):
     with np.errstate(all="ignore"):
         ours = getattr(maths, name)(Array(x.numpy())).values
     np.testing.assert_allclose(ours, getattr(torch, name)(x), rtol=2e-6)
+
+
+def test_a_primitive_called_on_an_expression_gives_its_own_type():
+    x = Tensor((), FLOAT32, Given())[()]
+    assert primitives.where(x > 0, x, 0.5).dtype == FLOAT32
+    assert primitives.convert(x, INT32).dtype == primitives.bitcast(x, INT32).dtype == INT32

@@ -65,6 +65,15 @@ def loop_over_a_dead_buffer(job):
     steps.insert(5, Jump(as_expr(1) > 0, again))
 
 
+def write_in_two_parts(job):
+    """The second layer's result is begun before the first's, and written again once spoiled."""
+    steps = job.plans[0].steps
+    first = layers(job)[0]
+    early = steps[0]._replace(source=replace(first, place=layers(job)[1].place))
+    spoiler = replace(first, place=first.place._replace(buffer=replace(buffer_of(early.source))))
+    steps[:0] = early, steps[0]._replace(source=spoiler)
+
+
 GRAPH_FAULTS = {
     "comes after it": lambda job: job.methods[0].steps.reverse(),
     "lists a step twice": lambda job: job.methods[0].steps.append(layers(job)[0]),
@@ -81,8 +90,12 @@ GRAPH_FAULTS = {
 PLAN_FAULTS = {
     "is misplaced": lambda job: move(job, 0, lambda *buffers: job.plans[0].arena.size),
     "spoils its own operand": lambda job: move(job, 2, lambda *buffers: buffers[1].offset),
-    "another has overwritten": lambda job: move(job, 2, lambda *buffers: buffers[0].offset),
-    "has overwritten": loop_over_a_dead_buffer,
+    "reads a buffer that is overwritten": lambda job: move(
+        job, 2, lambda *buffers: buffers[0].offset
+    ),
+    "is overwritten": loop_over_a_dead_buffer,
+    "not yet written": lambda job: job.plans[0].steps.pop(0),
+    "adds to a buffer": write_in_two_parts,
     "lies over other weights": lambda job: setattr(weights_of(job.methods[0])[1], "offset", 8),
     "has no algorithm, or no place": lambda job: setattr(layers(job)[0], "place", None),
 }

@@ -47,7 +47,20 @@ class Machine(NamedTuple):
     task_elements: int = 256
     """Below this, finding a task's indices would be a visible share of its time."""
 
+    # Blocks, within what the caches allow.
+    most_vectors: int = 8
+    """In one row of a tile."""
+    most_keys: int = 256
+    patches: tuple[int, int] = (24, 48)
+    """The fewest and the most that Winograd transforms together."""
+    unrolled_dots: int = 80
+    """In one turn of a loop over scalar sums."""
+
     # Choices.
+    shallow_depth: int = 128
+    """Up to this, an epilogue takes enough of a tile's time to be worth writing out."""
+    sparse_integer_rows: int = 24
+    """Enough to pay for widening the weights apart from the products."""
     worthwhile_share: float = 0.85
     """Of a direct tile's cycles, the most that a less predictable algorithm may be costed at."""
     weight_growth: float = math.inf

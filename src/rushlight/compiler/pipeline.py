@@ -88,8 +88,7 @@ class Job:
             return assembly(str(self.emitters[0].module), self.target)
         if self.emitters:
             return str(self.emitters[0].module)
-        graphs = "\n".join(map(str, (self.prepare, *self.methods)))  # this names the tensors
-        return "\n".join(map(str, self.plans)) or graphs
+        return "\n".join(map(str, self.plans or (self.prepare, *self.methods)))
 
 
 class Pass(NamedTuple):
@@ -206,11 +205,14 @@ OPTIONAL = [each.name for each in _SWITCHES if each.optional]
 def run(job: Job, passes: Sequence[Pass]) -> Job:
     _require_among(job.skip, OPTIONAL, "skipped")
     _require_among(job.shown, [*(each.name for each in _SWITCHES), "all"], "shown")
-    verifier = GraphVerifier() if os.environ.get("RUSHLIGHT_VERIFY") else None
+    verifier = GraphVerifier() if os.environ.get("RUSHLIGHT_VERIFY") == "1" else None
     for step in passes:
         if step.name in job.skip or not step.when(job):
             continue
         step.run(job)
+        if verifier or job.shown:
+            for method in (job.prepare, *job.methods):
+                method.name_steps()
         if {"all", step.name, *(each.name for each in step.parts)}.intersection(job.shown):
             job.show(step.name, str(job))
         if verifier and step not in EMIT:

@@ -88,6 +88,7 @@ _SDOT = Dot("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, "int8", "int8")
 _SMMLA = Dot("llvm.aarch64.neon.smmla.v4i32.v16i8", 8, "int8", "int8", rows=2)
 _NEON_DOT = _extended(_NEON, "neon-dot", "dotprod", (_SDOT,))
 
+# Fastest first: a load takes the first whose features its processor has.
 TARGETS = {
     target.name: target
     for target in (

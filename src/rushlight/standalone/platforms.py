@@ -20,7 +20,8 @@ def _levels(architecture: str, *first: str) -> tuple[str, ...]:
     return (*first, *(name for name in own if name not in (*first, "baseline")))
 
 
-_X86, _ARM = _levels("x86_64", "avx2", "baseline"), _levels("aarch64")
+_X86, _ARM = _levels("x86_64", "avx2", "baseline"), _levels("aarch64", "neon")
+_APPLE = [level for level in _levels("aarch64", "neon-dot") if level != "neon"]
 
 
 def _hosted(
@@ -65,7 +66,7 @@ PLATFORMS = {
             "macOS 11 and later on Apple silicon",
             "arm64-apple-macosx11.0.0",
             macos_files,
-            _ARM[1:],
+            _APPLE,
         ),
         _hosted(
             "x86_64-macos",
@@ -80,7 +81,7 @@ PLATFORMS = {
             "The iOS simulator on Apple silicon",
             "arm64-apple-ios15.0.0-simulator",
             static_files,
-            _ARM[1:],
+            _APPLE,
         ),
         Platform(
             "wasm32",

@@ -7,35 +7,15 @@ from rushlight.compiler.dtypes import BOOL, INT32, INT64, UINT8
 from rushlight.compiler.emit.language.function import Function
 from rushlight.compiler.emit.language.memory import Pointer, Variable, constant_bytes, stack_array
 from rushlight.compiler.emit.language.values import Value
+from rushlight.compiler.host import CPUID, HWCAP, SYSCTL
 from rushlight.compiler.target import Target
 
-# The leaf, subleaf, register and bit of CPUID that report each feature.
-_CPUID = {
-    "fma": (1, 0, 2, 12),
-    "movbe": (1, 0, 2, 22),
-    "f16c": (1, 0, 2, 29),
-    "bmi": (7, 0, 1, 3),
-    "avx2": (7, 0, 1, 5),
-    "bmi2": (7, 0, 1, 8),
-    "avx512f": (7, 0, 1, 16),
-    "avx512dq": (7, 0, 1, 17),
-    "avx512cd": (7, 0, 1, 28),
-    "avx512bw": (7, 0, 1, 30),
-    "avx512vl": (7, 0, 1, 31),
-    "avx512vnni": (7, 0, 2, 11),
-    "avxvnni": (7, 1, 0, 4),
-    "lzcnt": (0x8000_0001, 0, 2, 5),
-}
 _OSXSAVE = (1, 0, 2, 27)
 # cpuid(leaf, subleaf, registers), as machine code: LLVM has no intrinsic for it, and llvmlite
 # cannot assemble for another processor.
 _FROM_SYSTEM_V = bytes.fromhex("89f8 89f1 4989d0")  # the arguments go to eax, ecx and r8
 _FROM_WINDOWS = bytes.fromhex("89c8 89d1")
 _CPUID_CODE = bytes.fromhex("4989d9 0fa2 418900 41895804 41894808 4189500c 4c89cb c3")
-
-# The entry of Linux's auxiliary vector, and its bit.
-_HWCAP = {"dotprod": (16, 20), "i8mm": (26, 13), "v": (16, ord("v") - ord("a"))}
-_SYSCTL = {"dotprod": "hw.optional.arm.FEAT_DotProd", "i8mm": "hw.optional.arm.FEAT_I8MM"}
 
 
 def can_run(function: Function, kernels: Target) -> Value:
@@ -45,9 +25,9 @@ def can_run(function: Function, kernels: Target) -> Value:
     if wanted and kernels.architecture == "x86_64":
         answers += _ask_cpuid(function, wanted)
     elif "apple" in kernels.triple:
-        answers += [_ask_sysctl(function, _SYSCTL[name]) for name in wanted]
+        answers += [_ask_sysctl(function, SYSCTL[name]) for name in wanted]
     elif "linux" in kernels.triple:
-        for entry, bit in map(_HWCAP.__getitem__, wanted):
+        for entry, bit in (HWCAP[kernels.architecture][name] for name in wanted):
             answers.append(_has(function.call("getauxval", entry, returns=INT64), 1 << bit))
     return reduce(and_, answers)
 
@@ -75,7 +55,7 @@ def _ask_cpuid(function: Function, features: list[str]) -> list[Value]:
     with function.when(reports(*_OSXSAVE)):
         saved = function.call("llvm.x86.xgetbv", function.constant(0, INT32), returns=INT64)
         are_saved.set(_has(saved, 0xE6 if "avx512f" in features else 0x6))
-    return [ask(0, 0, 0) >= 7, are_saved.get(), *(reports(*_CPUID[name]) for name in features)]
+    return [ask(0, 0, 0) >= 7, are_saved.get(), *(reports(*CPUID[name]) for name in features)]
 
 
 def _ask_sysctl(function: Function, name: str) -> Value:

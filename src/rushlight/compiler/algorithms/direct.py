@@ -30,15 +30,16 @@ from rushlight.compiler.graph.index import (
 from rushlight.compiler.graph.method import Tensor
 from rushlight.compiler.graph.strides import split
 from rushlight.compiler.graph.term import substitute, walk
+from rushlight.compiler.machine import Machine
 from rushlight.compiler.schedule.algorithm import Candidate, Tiled, Tiling, tiled
-from rushlight.compiler.schedule.costs import MOST_VECTORS, best_tile, cycles, weight_bytes
+from rushlight.compiler.schedule.costs import best_tile, cycles, weight_bytes
 from rushlight.compiler.schedule.kernel import Kernel, with_few_rows
 from rushlight.compiler.schedule.nest import Nest, Read, is_contiguous, reads_at
 from rushlight.compiler.schedule.packing import packed
 from rushlight.compiler.target import Target
 
 # An epilogue is written out for the whole tile only where it is short and so is the depth.
-_SHALLOW, _SHORT_EPILOGUE = 128, 16
+_SHORT_EPILOGUE = 16
 
 Fetch = Callable[[Index, int, Index], None]
 
@@ -69,10 +70,10 @@ class DirectTiling(Tiling):
     def kernel(self, nest: Nest, target: Target, few_rows: bool) -> Matmul:
         return Matmul(nest, target, self, few_rows)
 
-    def for_few_rows(self, width: Index, lanes: int) -> Self:
+    def for_few_rows(self, width: Index, lanes: int, machine: Machine) -> Self:
         """One row, over as many panels as keep its sums in flight."""
         panels = ceil_divide(width, self.vectors * lanes)
-        most = max(MOST_VECTORS // self.vectors, 1)
+        most = max(machine.most_vectors // self.vectors, 1)
         together = next(count for count in range(most, 0, -1) if panels % count == 0)
         return replace(self, rows=1, vectors=self.vectors * together)
 
@@ -88,7 +89,9 @@ class Matmul(ContractionKernel):
     ) -> None:
         super().__init__(nest, target)
         node, column, machine = self._node, self._column, self._machine
-        self._tiling = tiling.for_few_rows(column.extent, self._lanes) if few_rows else tiling
+        self._tiling = (
+            tiling.for_few_rows(column.extent, self._lanes, machine) if few_rows else tiling
+        )
         self._width = self._tiling.vectors * self._lanes
         self._panels = ceil_divide(column.extent, self._width)
         self._depth = upper(size_of(node.k))
@@ -181,7 +184,7 @@ class Matmul(ContractionKernel):
     def _finishes_in_registers(self) -> bool:
         short = sum(map(cost, walk(self._node.body, stop=Reduce))) <= _SHORT_EPILOGUE
         whole = self._column.extent % self._width == 0
-        matters = self._depth <= _SHALLOW or self._machine.has_slow_loops
+        matters = self._depth <= self._machine.shallow_depth or self._machine.has_slow_loops
         return short and whole and matters and self._vectors_at_once() == 1
 
     def _vectors_at_once(self) -> int:

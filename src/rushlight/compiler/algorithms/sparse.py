@@ -45,6 +45,7 @@ from rushlight.compiler.graph.method import Assembly, Tensor
 from rushlight.compiler.graph.passes.constants import side_tensor
 from rushlight.compiler.graph.primitives import maths
 from rushlight.compiler.graph.term import free, substitute
+from rushlight.compiler.machine import Machine
 from rushlight.compiler.schedule.algorithm import Candidate, Tiled, Tiling, tiled
 from rushlight.compiler.schedule.costs import cycles, weight_bytes
 from rushlight.compiler.schedule.kernel import Kernel
@@ -55,8 +56,6 @@ from rushlight.compiler.target import Dot, Target
 WORDS_IN_MASK = 64
 _MOST_ROWS = 64
 _DENSITY = 0.5
-_LEAST_INTEGER_ROWS = 24
-"""Enough to pay for widening the weights apart from the products."""
 
 
 def candidates(tensor: Tensor, node: Contraction, target: Target) -> Iterator[Candidate]:
@@ -64,7 +63,7 @@ def candidates(tensor: Tensor, node: Contraction, target: Target) -> Iterator[Ca
         return
     if node.in_integers:
         sums = IntegerSum(tensor, node, target)
-        if not _suits_integers(sums, node):
+        if not _suits_integers(sums, node, target.machine):
             return
         form, per_word, total = sums.form, sums.form.depth, sums.total
     elif _suits_floats(node):
@@ -80,11 +79,11 @@ def candidates(tensor: Tensor, node: Contraction, target: Target) -> Iterator[Ca
         yield Candidate(cycles(node, target, share / per_word), weight_bytes(node), pack)
 
 
-def _suits_integers(sums: IntegerSum, node: Contraction) -> bool:
+def _suits_integers(sums: IntegerSum, node: Contraction, machine: Machine) -> bool:
     is_plain = sums.form.left == "int16" and sums.group == 0 and not sums.nibbles
     # A range that starts at 0 is a ReLU's, and the zero point is then the commonest value.
     is_rectified = number(sums.left.zero) == extremes(sums.left.stored.dtype)[0]
-    is_tall = upper(size_of(node.m)) >= _LEAST_INTEGER_ROWS
+    is_tall = upper(size_of(node.m)) >= machine.sparse_integer_rows
     return is_plain and is_rectified and is_tall and sums.is_possible()
 
 
@@ -126,7 +125,7 @@ def _best_tile(words: Index, width: Index, target: Target) -> tuple[float, int]:
         return -(-width // (vectors * lanes)) * row / dense
 
     most = min(target.registers - 4, machine.first_cache_bytes // (WORDS_IN_MASK * 4 * lanes))
-    best = min(range(1, most + 1), key=lambda vectors: share(vectors) + 0.01 * vectors)
+    best = min(range(1, max(most, 1) + 1), key=lambda vectors: share(vectors) + 0.01 * vectors)
     return share(best), best
 
 

@@ -50,7 +50,7 @@ class Expr(Term, Element):
         return self.args[0]
 
     def apply(self, operation: Primitive, *operands: Any) -> Expr:
-        return apply(operation, *operands)
+        return where(*operands) if operation is primitives.where else apply(operation, *operands)
 
 
 class Const(Expr):
@@ -210,12 +210,13 @@ def _unified(operands: Sequence[Any]) -> list[Any]:
 
 
 def apply(primitive: Primitive, *operands: Any, dtype: DType | None = None) -> Expr:
-    """By default, a comparison gives a boolean, and any other primitive its operands' type."""
+    """The result has the type of the first expression, unless it is a test or a type is given."""
     arguments = _unified(operands)
     if primitive in primitives.COMPARISONS:
         dtype = BOOL
     elif dtype is None:
-        dtype = next(each.dtype for each in arguments if isinstance(each, Expr))
+        named = (each for each in arguments if isinstance(each, DType))
+        dtype = next(named, next(each.dtype for each in arguments if isinstance(each, Expr)))
     return _simplified(dtype, primitive, *arguments)
 
 

@@ -206,6 +206,9 @@ class Tensor:
         elif isinstance(self.definition, Update):
             self.definition = replace(self.definition, formula=self.definition.formula.map(change))
 
+    def take_name(self, number: object) -> None:
+        self.name = f"{'c' if self.constant else 't'}{number}"
+
     def __repr__(self) -> str:
         return f"{self.name}: {self.dtype}{list(self.shape)}"
 
@@ -223,6 +226,9 @@ class Effect:
 
     def map(self, change: Callable[[Any], Any]) -> None:
         """Change the expressions that the step evaluates."""
+
+    def take_name(self, number: object) -> None:
+        """Name anything that other steps refer to, for printing."""
 
 
 @dataclass(eq=False)
@@ -245,6 +251,9 @@ class Guard(Evaluation):
 
     problem: Problem
     details: Shape = ()
+
+    def __str__(self) -> str:
+        return f"fail unless {self.value}  # {'?'.join(self.problem.text)}"
 
 
 @dataclass(eq=False)
@@ -281,12 +290,18 @@ class Label(Effect):
 
     name: str = "?"
 
+    def take_name(self, number: object) -> None:
+        self.name = f"l{number}"
+
 
 @dataclass(eq=False)
 class Jump(Evaluation):
     """Go to the label unless the value is true."""
 
     label: Label
+
+    def __str__(self) -> str:
+        return f"go to {self.label.name} unless {self.value}"
 
 
 @dataclass(eq=False)
@@ -352,12 +367,12 @@ class Method:
         jumps = ((at, step) for at, step in enumerate(self.steps) if isinstance(step, Jump))
         return [(labels[jump.label], at) for at, jump in jumps if labels[jump.label] < at]
 
-    def __str__(self) -> str:
+    def name_steps(self) -> None:
         for number, step in enumerate(self.steps):
-            if isinstance(step, Tensor):
-                step.name = f"{'c' if step.constant else 't'}{number}"
-            elif isinstance(step, Label):
-                step.name = f"l{number}"
+            step.take_name(number)
+
+    def __str__(self) -> str:
+        self.name_steps()
         lines = (
             f"{step} {step.definition}  # {step.origin}" if isinstance(step, Tensor) else step
             for step in self.steps

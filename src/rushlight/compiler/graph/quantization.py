@@ -62,7 +62,7 @@ def quantized(
     inverse = 1 / known if known else 1 / as_expr(scale, FLOAT32)
     limits = (_less(limit, as_expr(zero, INT32)) for limit in (least, greatest))
     steps = cast(x, FLOAT32) * inverse
-    return apply(narrow, steps, *limits, as_expr(zero, INT32), dtype, dtype=dtype)
+    return narrow(steps, *limits, as_expr(zero, INT32), dtype)
 
 
 def _less(limit: int, zero: Expr) -> Expr:

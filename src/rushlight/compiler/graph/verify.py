@@ -25,7 +25,7 @@ class VerificationError(AssertionError):
 
 def expect(holds: object, subject: object, rule: str) -> None:
     if not holds:
-        raise VerificationError(f"{subject!r} {rule}")
+        raise VerificationError(f"{subject} {rule}")
 
 
 class GraphVerifier:
@@ -39,17 +39,18 @@ class GraphVerifier:
         labels = {step for step in method.steps if isinstance(step, Label)}
         expect(len(set(method.steps)) == len(method.steps), method.name, "lists a step twice")
         for step in method.steps:
-            if isinstance(step, Effect):
-                known.update(map(_memory_of, step.written))
+            written = step.written if isinstance(step, Effect) else (step,)
+            if isinstance(step, Effect):  # a fusion group reads its own parts
+                known.update(map(_memory_of, written))
             expect(
                 known.issuperset(map(_memory_of, step.operands)),
                 step,
                 "reads a tensor that comes after it",
             )
             expect(getattr(step, "label", None) in {None, *labels}, step, "goes to no label")
-            if isinstance(step, Tensor):
-                self._verify_tensor(step)
-                known.add(_memory_of(step))
+            for tensor in written:
+                self._verify_tensor(tensor)
+                known.add(_memory_of(tensor))
 
     def _verify_tensor(self, tensor: Tensor) -> None:
         if tensor.constant:

@@ -9,8 +9,6 @@ from rushlight.compiler.graph.term import find
 from rushlight.compiler.machine import Machine
 from rushlight.compiler.target import Target
 
-MOST_VECTORS = 8
-
 
 def cycles(node: Contraction, target: Target, share: float = 1.0) -> float:
     """For a contraction whose arithmetic takes `share` of what a direct float32 tile's would."""
@@ -55,7 +53,7 @@ def best_tile(
     candidates = (
         (count, vectors)
         for count in ([rows] if rows else range(together, machine.row_pointers + 1, together))
-        for vectors in range(1, MOST_VECTORS + 1)
+        for vectors in range(1, machine.most_vectors + 1)
         # One row uses each vector once, straight from memory.
         if count * vectors + (vectors * together if count > 1 else 1) + 1 <= registers
         and (not scalar_sums or count * vectors * lanes <= scalar_sums)

@@ -47,6 +47,10 @@ class FusionGroup(Effect):
     def written(self) -> tuple[Tensor, ...]:
         return self.parts
 
+    def take_name(self, number: object) -> None:
+        for place, (whole, part) in enumerate(zip(self.whole, self.parts, strict=True)):
+            whole.name = part.name = f"t{number}_{place}"
+
     def __str__(self) -> str:
         lines = (f"{each} {each.definition}  # {each.origin}" for each in self.whole)
         return "\n    ".join([f"in {self.row_tiles.total} row tiles:", *lines])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rushlight.compiler.graph.method import Effect, Method, Step
+from rushlight.compiler.graph.method import Effect, Method, Step, Store
 from rushlight.compiler.schedule.fusion_group import FusionGroup
 from rushlight.compiler.schedule.kernel import Kernel
 from rushlight.compiler.schedule.launches import Launch, Launcher
@@ -57,7 +57,7 @@ def make_plan(method: Method, launcher: Launcher) -> Plan:
                 last.launches.append(launch)
             else:
                 steps.append(Dispatch(step, [launch], step in arena.backwards))
-        if isinstance(step, Effect) and not isinstance(step, FusionGroup):
+        if isinstance(step, Effect) and not isinstance(step, FusionGroup | Store):
             steps.append(step)
     scratch = max((launch.kernel.scratch_bytes for launch in _launches(steps)), default=0)
     return Plan(method, steps, arena, round_up(scratch, target.alignment))

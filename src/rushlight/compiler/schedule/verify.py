@@ -20,18 +20,19 @@ def verify_plan(plan: Plan) -> None:
     for before, after in pairwise(sorted(weights, key=_span)):
         expect(_span(before)[1] <= after.offset, after, "lies over other weights")
     intact: set[Buffer] = set()
-    spoiled: set[Buffer] = set()
+    first_writers: dict[Buffer, Dispatch | Effect] = {}
     for step in _as_run(plan):
         read, written = _buffers_of(step)
-        expect(spoiled.isdisjoint(read), step, "reads a buffer that another has overwritten")
+        expect(read <= intact, step, "reads a buffer that is overwritten, or not yet written")
         for buffer in written:
             is_inside = 0 <= buffer.offset <= plan.arena.size - buffer.size
             expect(is_inside and buffer.offset % plan.arena.alignment == 0, buffer, "is misplaced")
+            is_first = first_writers.setdefault(buffer, step) is step
+            expect(is_first or buffer in intact, step, "adds to a buffer that is overwritten")
             covered = {other for other in intact - {buffer} if _overlap(buffer, other)}
-            for operand in covered.intersection(read):
+            for operand in covered & read:
                 expect(_may_lie_over(plan, step, buffer, operand), step, "spoils its own operand")
             intact = intact - covered | {buffer}
-            spoiled = (spoiled | covered) - {buffer}
 
 
 def _as_run(plan: Plan) -> Iterator[Dispatch | Effect]:
@@ -54,7 +55,9 @@ def _buffers_of(step: Dispatch | Effect) -> tuple[set[Buffer], set[Buffer]]:
 
 
 def _in_arena(tensors: Iterable[Tensor]) -> set[Buffer]:
-    return {buffer for buffer in map(buffer_of, tensors) if buffer.slot == Slot.ARENA}
+    return {
+        buffer for buffer in map(buffer_of, tensors) if buffer.slot == Slot.ARENA and buffer.size
+    }
 
 
 def _span(buffer: Buffer) -> tuple[int, int]:

@@ -38,7 +38,6 @@ from rushlight.compiler.schedule.kernel import even_part, helper_tasks
 from rushlight.compiler.schedule.nest import Nest
 from rushlight.compiler.target import Target
 
-_KEYS_IN_BLOCK = 256
 _MOST_TILES_IN_BLOCK = 64
 
 
@@ -69,9 +68,8 @@ class Attention(ContractionKernel):
         self.tasks = [*outer, self._blocks]
 
         key_bytes = 4 * max(upper(self._depth.extent + self._column.extent), 1)
-        keys = min(
-            _KEYS_IN_BLOCK, self._machine.cache_bytes // 4 // key_bytes, upper(self._key.extent)
-        )
+        fitting = self._machine.cache_bytes // 4 // key_bytes
+        keys = min(self._machine.most_keys, fitting, upper(self._key.extent))
         self._keys = max(-(-keys // key_width), 1) * key_width
         # Scratch holds one tile's scores, then for each query its sums, its top score and total.
         self._scores_stride = self._keys + self._lanes

@@ -26,11 +26,10 @@ from rushlight.compiler.emit.language.values import Value, multiply_add
 from rushlight.compiler.graph.expression import Expr
 from rushlight.compiler.graph.index import Index, ceil_divide, prod, unflatten
 from rushlight.compiler.graph.term import substitute
+from rushlight.compiler.machine import Machine
 from rushlight.compiler.schedule.nest import Nest, Read
 from rushlight.compiler.target import Dot, Target
 
-_UNROLLED_DOTS = 80
-"""In one turn of the loop, where its own instructions take as long as any others."""
 _SHORTEST_COPY = 4
 
 
@@ -44,7 +43,7 @@ class IntegerTiling(DirectTiling):
     def kernel(self, nest: Nest, target: Target, few_rows: bool) -> Matmul:
         return IntegerMatmul(nest, target, self, few_rows)
 
-    def for_few_rows(self, width: Index, lanes: int) -> Self:
+    def for_few_rows(self, width: Index, lanes: int, machine: Machine) -> Self:
         """Integer additions are quick, and one stream of weights is fetched best."""
         return replace(self, rows=self.dot.rows)
 
@@ -171,5 +170,5 @@ class IntegerMatmul(Matmul):
 
     def _steps_together(self, steps: Index) -> int:
         dots = self._tiling.rows * self._width // self._columns_at_once << self._tiling.nibbles
-        most = max(_UNROLLED_DOTS // dots, 1) if self._form.scalar_sums else 1
+        most = max(self._machine.unrolled_dots // dots, 1) if self._form.scalar_sums else 1
         return next(count for count in range(most, 0, -1) if steps % count == 0)

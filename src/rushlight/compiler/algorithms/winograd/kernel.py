@@ -32,6 +32,7 @@ from rushlight.compiler.graph.index import (
     Axis,
     Index,
     ceil_divide,
+    clamp,
     flatten,
     minimum,
     prod,
@@ -45,7 +46,6 @@ from rushlight.compiler.schedule.kernel import Kernel
 from rushlight.compiler.schedule.nest import Nest, Read
 from rushlight.compiler.target import Target
 
-_LEAST_PATCHES, _MOST_PATCHES = 24, 48
 _FAINTEST = 1 / 64
 """Of the patch's weighted norm. In trained networks, outputs are about a quarter of it."""
 
@@ -124,7 +124,7 @@ class Winograd(ContractionKernel):
 
         rows, channels = self._tiling.rows, upper(self._channel.extent)
         fitting = self._machine.cache_bytes // 2 // (4 * self._points * channels)
-        most = max(min(max(fitting, _LEAST_PATCHES), _MOST_PATCHES) // rows, 1)
+        most = max(upper(clamp(fitting, *self._machine.patches)) // rows, 1)
         outer, patches = [axis.extent for axis in self._batch], prod(self._grid)
         panels = ceil_divide(column.extent, self._width)
         self._blocks = Blocks(outer, ceil_divide(patches, rows), most, panels, target)

@@ -89,7 +89,7 @@ class _Bytes(NamedTuple):
     def real(self, offset: Index, size: int = 4) -> Expr:
         """A float32, or in two bytes a bfloat16."""
         bits = self.integer(offset, size) * 256 ** (4 - size)
-        return apply(primitives.bitcast, bits, FLOAT32, dtype=FLOAT32)
+        return primitives.bitcast(bits, FLOAT32)
 
     def header(self, word: int) -> Expr:
         return self.integer(4 * word - _HEADER_BYTES)

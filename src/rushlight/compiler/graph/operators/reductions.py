@@ -22,7 +22,6 @@ from rushlight.compiler.graph.expression import (
     SUM,
     Expr,
     Reducer,
-    apply,
     as_expr,
     cast,
     reduce,
@@ -191,9 +190,7 @@ _PARITY = Reducer("parity", SUM.identity, primitives.xor)
 def hashed(x: Tensor, dims: Dims, keepdim: bool, mode: int) -> Tensor:
     require(mode == 0, f"there is no mode {mode}")
     wide = converted(x, FLOAT64 if is_float(x.dtype) else INT64)
-    bits = compute(
-        x.shape, UINT64, lambda *i: apply(primitives.bitcast, wide[i], UINT64, dtype=UINT64)
-    )
+    bits = compute(x.shape, UINT64, lambda *i: primitives.bitcast(wide[i], UINT64))
     return along(bits, dims, keepdim, UINT64, partial(reduce, _PARITY))
 
 

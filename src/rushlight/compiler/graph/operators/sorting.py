@@ -4,7 +4,7 @@ from functools import partial
 
 from rushlight.compiler.dtypes import FLOAT64, INT32, INT64, is_float, working_type
 from rushlight.compiler.graph import primitives
-from rushlight.compiler.graph.expression import Expr, apply, cast, where
+from rushlight.compiler.graph.expression import Expr, cast, where
 from rushlight.compiler.graph.index import Index, maximum
 from rushlight.compiler.graph.method import Tensor, compute
 from rushlight.compiler.graph.operators.conditions import (
@@ -26,7 +26,7 @@ def _key(value: Expr) -> Expr:
     """An integer in the value's order. NaN is the greatest, and the two zeros are equal."""
     if not is_float(value.dtype):
         return cast(value, INT64)
-    size = apply(primitives.bitcast, abs(cast(value, FLOAT64)), INT64, dtype=INT64)
+    size = primitives.bitcast(abs(cast(value, FLOAT64)), INT64)
     return where(value.ne(value), (1 << 63) - 1, where(value < 0, -size, size))
 
 

@@ -178,9 +178,9 @@ def next_after(x: Tensor, towards: Tensor) -> Tensor:
     integer = np.dtype(f"i{dtype.itemsize}")
 
     def step(v: Expr, goal: Expr) -> Expr:
-        bits = apply(primitives.bitcast, cast(abs(v), dtype), integer, dtype=integer)
+        bits = primitives.bitcast(cast(abs(v), dtype), integer)
         outwards = v.eq(0) | ((goal > v) ^ (v < 0))
-        size = apply(primitives.bitcast, where(outwards, bits + 1, bits - 1), dtype, dtype=dtype)
+        size = primitives.bitcast(where(outwards, bits + 1, bits - 1), dtype)
         moved = primitives.copysign(cast(size, v.dtype), where(v.eq(0), goal, v))
         return where(v.eq(goal), goal, where(v.ne(v) | goal.ne(goal), math.nan, moved))
 

@@ -25,7 +25,7 @@ class Primitive:
 
 
 def primitive(cost: int = 1) -> Callable[[Callable[..., Any]], Primitive]:
-    """Makes a primitive of its definition."""
+    """Makes a primitive of its definition. If it changes the type, formulas must `apply` it."""
     return lambda definition: Primitive(definition.__name__.lstrip("_"), cost, definition)
 
 
