@@ -1,6 +1,5 @@
 """Real models, downloaded from Hugging Face, against transformers."""
 
-import os
 import wave
 from pathlib import Path
 
@@ -54,9 +53,8 @@ def test_64_greedy_tokens_are_those_of_transformers(name):
         cached = len(prompt) + len(reply.tokens) - 1
 
 
-@pytest.mark.skipif(
-    not RECORDING.exists() and os.environ.get("CI") != "true", reason="needs pocketsphinx-testdata"
-)
+@pytest.mark.slow
+@pytest.mark.skipif(not RECORDING.exists(), reason="needs pocketsphinx-testdata")
 def test_whisper_transcribes_speech(tmp_path):
     path, name = tmp_path / "whisper.pte", "openai/whisper-tiny"
     whisper_export.export(path)

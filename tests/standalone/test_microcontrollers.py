@@ -193,7 +193,7 @@ def random_network(seed):
 
 
 @pytest.mark.parametrize("seed", slow_except(range(60), range(2)))
-def test_overlaps_and_bands_keep_the_answers(seed, tmp_path):
+def test_overlaps_and_row_tiles_keep_the_answers(seed, tmp_path):
     (model, x), target = random_network(seed), KINDS[seed % 2]
     scheme = {"quantize": "int8", "calibration": [(x,)]} if seed % 4 > 1 else {}
     path = written(tmp_path, exported(model, x, **scheme))

@@ -33,7 +33,7 @@ class Probe(NamedTuple):
 
 
 def find_layers(instructions: Instructions) -> list[Probe]:
-    """The products and look-ups whose weights are stored in the file, in order."""
+    """The matmuls and look-ups whose weights are stored in the file, in order."""
     plan, modules = instructions.plan, instructions.info.modules
     # For each value that depends on no input, whether it was dequantized.
     stored = {

@@ -72,7 +72,7 @@ def profile(
 
 
 def arithmetic_of(kernel: str) -> str:
-    """A fused kernel, named "a+b+c", counts as its first integer product if it has one."""
+    """A fused kernel, named "a+b+c", counts as its first integer matmul if it has one."""
     found = re.search(r"(?:^|\+)(int[48])_", kernel)
     return found[1] if found else "float32"
 

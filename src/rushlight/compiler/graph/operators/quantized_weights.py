@@ -1,4 +1,4 @@
-"""Embeddings and products whose weights are stored as bytes, with scales for each row."""
+"""Embeddings and matmuls whose weights are stored as bytes, with scales for each row."""
 
 from collections.abc import Callable
 
@@ -100,7 +100,7 @@ def mixed_linear(
 
 
 @decomposed("mixed_mm.out")
-def mixed_product(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
-    """The scales belong to the weight's rows, which the product sums over."""
+def mixed_matmul(x: Tensor, weight: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+    """The scales belong to the weight's rows, which the matmul sums over."""
     matrix = _by_groups(_unpacked_shape(weight, 1), lambda *i: weight[i], scales, zeros, x.dtype)
     return matmul(x, matrix)

@@ -146,7 +146,7 @@ def _fully_connected(
     return linear(x, _like(x, weight), _like(x, bias))
 
 
-def _batched_product(a: Tensor, b: Tensor) -> Tensor:
+def _batched_matmul(a: Tensor, b: Tensor) -> Tensor:
     require(min(a.rank, b.rank) >= 2, "it takes matrices")
     rank = max(a.rank, b.rank)
     own, other = (((1,) * rank + each.shape)[-rank:-2] for each in (a, b))
@@ -156,7 +156,7 @@ def _batched_product(a: Tensor, b: Tensor) -> Tensor:
 
 @_means(nodes.BatchMatrixMultiply, flags=nodes.TRANSPOSED)
 def _matrix_multiply(node: nodes.BatchMatrixMultiply, a: Tensor, b: Tensor) -> Tensor:
-    return _batched_product(a, transpose(b, -1, -2) if node.flags & nodes.TRANSPOSED else b)
+    return _batched_matmul(a, transpose(b, -1, -2) if node.flags & nodes.TRANSPOSED else b)
 
 
 @_means(nodes.ScaledDotProductAttention)
@@ -165,8 +165,8 @@ def _attention(
 ) -> Tensor:
     if key.rank < query.rank:  # all heads share them
         key, value = unsqueeze(key, -3), unsqueeze(value, -3)
-    scores = _batched_product(multiply(query, scale), transpose(key, -1, -2))
-    return _batched_product(softmax(add(scores, mask), -1, False), value)
+    scores = _batched_matmul(multiply(query, scale), transpose(key, -1, -2))
+    return _batched_matmul(softmax(add(scores, mask), -1, False), value)
 
 
 def _planes(x: Tensor) -> Tensor:
