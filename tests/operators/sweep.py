@@ -111,7 +111,7 @@ def chosen_cases(options):
     for turn, dtypes in enumerate(zip_longest(*types)):
         count = options.other_samples if turn else options.samples
         for place, (info, dtype) in enumerate(zip(chosen, dtypes, strict=True)):
-            if dtype and turn >= options.skipped_types and (place + turn) % parts == part:
+            if dtype and (place + turn) % parts == part:
                 yield from cases_of(info, dtype, seed, count)
 
 
@@ -289,7 +289,6 @@ def main():
     parser.add_argument("--samples", type=int, help="in float32, for each operator (default: all)")
     parser.add_argument("--other-types", type=int, help="for each operator (default: all)")
     parser.add_argument("--other-samples", type=int, help="in each of those (default: all)")
-    parser.add_argument("--skipped-types", type=int, default=0, help="that another run has covered")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="a pattern for the operators' names")
     parser.add_argument("--part", type=int, nargs=2, default=(0, 1), help="number N of M parts")
