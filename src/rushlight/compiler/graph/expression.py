@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Expr(Term, Element):
 class Const(Expr):
     """`Const(dtype, bytes)`. As bytes, NaN equals itself and -0.0 differs from 0.0."""
 
-    @property
+    @cached_property
     def value(self) -> float:
         return np.frombuffer(self.args[1], self.dtype).item()
 

@@ -36,7 +36,7 @@ class Formula:
     def loads(self) -> list[Load]:
         return find(Load, self.body, *self.index)
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Tensor, ...]:
         return tuple({load.tensor: None for load in self.loads})
 

@@ -1,6 +1,7 @@
 """The immutable, interned nodes that indices and expressions are made of."""
 
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -49,8 +50,8 @@ class Term:
         return type(self)(*args)
 
     def map(self, change: Callable[[Any], Any]) -> Any:
-        args = tuple(change(arg) if isinstance(arg, Term) else arg for arg in self.args)
-        if all(new is old for new, old in zip(args, self.args, strict=True)):
+        args = [change(arg) if isinstance(arg, Term) else arg for arg in self.args]
+        if all(map(operator.is_, args, self.args, strict=True)):
             return self
         return self.rebuild(*args)
 
