@@ -57,7 +57,7 @@ def compare(workspace: Workspace, files: list[str], revision: str) -> Findings:
     table = figures_table(
         f"Code against {revision}, and the ratio of compile times", ["File", *TARGETS]
     )
-    results = []
+    results: list[dict[str, Any]] = []
     with TemporaryDirectory() as old:
         output_of("git", "archive", "--output", archive := Path(old, "src.tar"), revision, "src")
         output_of("tar", "--extract", "--file", archive, "--directory", old)
