@@ -228,8 +228,9 @@ def _require_among(names: Collection[str], known: Sequence[str], verb: str) -> N
 def _verify(job: Job, verifier: GraphVerifier, name: str) -> None:
     try:
         verifier.verify(job.prepare)
+        loaded = job.prepare.tensors
         for method in job.methods:
-            verifier.verify(method, job.prepare.tensors)
+            verifier.verify(method, loaded)
         for plan in job.plans:
             verify_plan(plan)
     except VerificationError as error:

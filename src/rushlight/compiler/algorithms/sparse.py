@@ -99,9 +99,7 @@ def _is_rectified(expr: Expr) -> bool:
         if isinstance(expr, Load):
             tensor = expr.tensor
             while isinstance(tensor.definition, Assembly):
-                tensor = max(
-                    tensor.operands, key=lambda each: (bool(each.operands), upper(each.count))
-                )
+                tensor = tensor.definition.main_piece
             if tensor.formula is None:
                 return False
             expr = tensor.formula.body
@@ -189,11 +187,9 @@ class SparseMatmul(ContractionKernel):
         batch = dict(zip(self._batch, task, strict=False))
         first, count = self._blocks.rows(code, task)
         widened, sums, rows, masks = (scratch.cast(INT32) + sum(self._parts[:n]) for n in range(4))
-        sums, masks, room = (
-            sums.cast(self._node.reduction.dtype),
-            masks.cast(INT64),
-            self._blocks.most,
-        )
+        sums = sums.cast(self._node.reduction.dtype)
+        masks = masks.cast(INT64)
+        room = self._blocks.most
 
         def row(number: Index) -> Point:
             return self._row(batch, first + number)
@@ -267,9 +263,8 @@ class SparseMatmul(ContractionKernel):
         size = WORDS_IN_MASK * self._width * self._per_word * self._node.right.dtype.itemsize
         lines = -(-size // (self._machine.line_bytes * max(self._blocks.most * 3 // 4, 1)))
         for line in range(lines if self._streams and lines <= 16 else 0):
-            code.address(following, (number * lines + line) * self._machine.line_bytes).prefetch(
-                near=False
-            )
+            offset = (number * lines + line) * self._machine.line_bytes
+            code.address(following, offset).prefetch(near=False)
 
     def _add(
         self, code: Evaluator, totals: Pointer, words: Pointer, mask: Value, weights: Pointer

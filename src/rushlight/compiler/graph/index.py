@@ -21,7 +21,7 @@ type Terms = dict[Monomial, int]
 _memories: list[Any] = []
 
 
-def _remembered[T](function: Callable[..., T]) -> Callable[..., T]:
+def remembered[T](function: Callable[..., T]) -> Callable[..., T]:
     _memories.append(lru_cache(maxsize=8192, typed=True)(function))
     return _memories[-1]
 
@@ -204,12 +204,12 @@ def total(indices: Iterable[Index]) -> Index:
     return from_terms(result)
 
 
-@_remembered
+@remembered
 def _add(left: Index, right: Index) -> Index:
     return total((left, right))
 
 
-@_remembered
+@remembered
 def _multiply(first: Index, second: Index) -> Index:
     result: Terms = {}
     for right, factor in terms_of(second).items():
@@ -252,7 +252,7 @@ def lower(index: Index) -> int:
     return index if isinstance(index, int) else index.lower
 
 
-@_remembered
+@remembered
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` is certain."""
     return upper(left - right) <= 0
@@ -355,7 +355,7 @@ def _long_divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     return result, dividend - result * divisor
 
 
-@_remembered
+@remembered
 def _floor_divide(dividend: Index, divisor: Index) -> Index:
     if isinstance(divisor, int) and (isinstance(dividend, int) or divisor == 0):
         return upper(dividend) // divisor

@@ -79,6 +79,11 @@ class Assembly:
     operands: tuple[Tensor, ...]
     corners: tuple[Shape, ...]
 
+    @property
+    def main_piece(self) -> Tensor:
+        """The largest. Fills, such as padding, read nothing and come last."""
+        return max(self.operands, key=lambda piece: (bool(piece.operands), upper(piece.count)))
+
     def __str__(self) -> str:
         return f"in place: {', '.join(piece.name for piece in self.operands)}"
 
@@ -278,6 +283,11 @@ class Store(Transfer):
 
     variables: tuple[Tensor, ...]
     corners: tuple[Shape, ...]
+
+    @property
+    def main_piece(self) -> Tensor:
+        """The largest. Fills, such as padding, read nothing and come last."""
+        return max(self.operands, key=lambda piece: (bool(piece.operands), upper(piece.count)))
 
     @property
     def written(self) -> tuple[Tensor, ...]:

@@ -36,7 +36,7 @@ class GraphVerifier:
     def verify(self, method: Method, loaded: Collection[Tensor] = ()) -> None:
         """`loaded` are the constants that are computed outside the method."""
         known = set(map(_memory_of, loaded))
-        labels = {step for step in method.steps if isinstance(step, Label)}
+        labels = {None, *(step for step in method.steps if isinstance(step, Label))}
         expect(len(set(method.steps)) == len(method.steps), method.name, "lists a step twice")
         for step in method.steps:
             written = step.written if isinstance(step, Effect) else (step,)
@@ -47,7 +47,7 @@ class GraphVerifier:
                 step,
                 "reads a tensor that comes after it",
             )
-            expect(getattr(step, "label", None) in {None, *labels}, step, "goes to no label")
+            expect(getattr(step, "label", None) in labels, step, "goes to no label")
             for tensor in written:
                 self._verify_tensor(tensor)
                 known.add(_memory_of(tensor))

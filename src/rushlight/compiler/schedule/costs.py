@@ -1,10 +1,8 @@
 """The cost model that all algorithms share, so that their candidates can be compared."""
 
-from functools import lru_cache
-
 from rushlight.compiler.graph.contraction import Contraction
 from rushlight.compiler.graph.expression import Load
-from rushlight.compiler.graph.index import Axis, Index, size_of, upper
+from rushlight.compiler.graph.index import Axis, Index, remembered, size_of, upper
 from rushlight.compiler.graph.term import find
 from rushlight.compiler.machine import Machine
 from rushlight.compiler.target import Target
@@ -35,7 +33,7 @@ def weight_bytes(node: Contraction) -> int:
     return upper(size_of(axes)) * node.operand_types[1].itemsize
 
 
-@lru_cache(1024)
+@remembered
 def best_tile(
     height: Index,
     width: Index,

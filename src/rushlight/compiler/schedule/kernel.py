@@ -1,4 +1,4 @@
-"""What the scheduler knows of a kernel, and what it needs from a back end."""
+"""What the scheduler knows of a kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

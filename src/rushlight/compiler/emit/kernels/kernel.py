@@ -25,10 +25,8 @@ class ContractionKernel(CpuKernel):
         assert isinstance(nest.contraction, Tiled)
         self._node, self._destination = nest.contraction, nest.destination
         self._batch, self._column = self._node.batch, self._node.n
-        self._machine, self._lanes = (
-            target.machine,
-            target.lanes_of(self._node.reduction.dtype.itemsize),
-        )
+        self._machine = target.machine
+        self._lanes = target.lanes_of(self._node.reduction.dtype.itemsize)
         self.height = size_of(self._node.m)
         self.work = work(nest.destination, nest.body) // self._lanes
         self.multiply_adds = size_of(nest.axes + self._node.k)

@@ -52,9 +52,7 @@ def _natural_order(tensor: Tensor, orders: dict[Tensor, Order]) -> Order:
         if isinstance(definition, Update):
             return orders[definition.base]
         if isinstance(definition, Assembly):
-            return orders[
-                max(tensor.operands, key=lambda each: (bool(each.operands), upper(each.count)))
-            ]
+            return orders[definition.main_piece]
         if isinstance(definition, Formula):
             return _written_order(definition, _loop_order(definition, orders))
     return tuple(range(tensor.rank))
